@@ -1,0 +1,27 @@
+// Walking the rows of a plan.
+#pragma once
+
+#include <cstring>
+
+#include "cpu/parallel.h"
+#include "routing.h"
+
+namespace fk::FK_ISA {
+
+inline void zero_unused_rows(In choices, Out rows) {
+  const int64_t bytes = rows.size[1] * rows.element_bytes();
+  if (bytes == 0) return;
+  parallel_for(rows.size[0], 4, [&](int64_t row) {
+    if (choices.as<int64_t>()[row] < 0) std::memset(rows.as<char>() + row * bytes, 0, bytes);
+  });
+}
+
+// Calls body(choice, row) for each of a token's choices that has one of the `rows` rows.
+template <class Body>
+void for_each_kept(In slots, int64_t token, int64_t rows, Body&& body) {
+  const int64_t k = slots.size[1];
+  for (int64_t choice = token * k; choice < (token + 1) * k; ++choice)
+    if (const int64_t row = slots.as<int64_t>()[choice]; within(row, rows)) body(choice, row);
+}
+
+}  // namespace fk::FK_ISA

@@ -1,0 +1,1 @@
+"""Stand-ins for the classes of existing FuseMoE and mTAN code."""

@@ -1,0 +1,1 @@
+"""From ragged records to tensors."""

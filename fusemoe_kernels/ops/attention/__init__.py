@@ -1,0 +1,1 @@
+"""Masked mTAND attention: one softmax for each channel."""

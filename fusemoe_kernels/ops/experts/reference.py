@@ -1,0 +1,54 @@
+"""The expert products in plain PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusemoe_kernels.ops.routing.plan import RoutingPlan
+from fusemoe_kernels.ops.routing.reference import combine, dispatch
+from fusemoe_kernels.runtime.autograd import autocast_dtype, no_autocast, sum_dtype
+from fusemoe_kernels.runtime.dropout import draw_seed, keep_mask, keep_scale
+
+
+def grouped_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: RoutingPlan) -> Tensor:
+    return _linear(rows.to(sum_dtype(rows)), weight, bias, plan).to(autocast_dtype(rows))
+
+
+def expert_ffn(
+    x: Tensor,
+    weights: Tensor,
+    plan: RoutingPlan,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    *,
+    activation: str = "gelu",
+    dropout_p: float = 0.0,
+) -> Tensor:
+    hidden = activate(_linear(dispatch(x.to(sum_dtype(x)), plan), w1, b1, plan), activation)
+    if (seed := draw_seed(dropout_p, x.device)) is not None:
+        rows, columns = (torch.arange(size, device=x.device) for size in hidden.shape)
+        hidden = hidden * keep_mask(seed, dropout_p, rows[:, None], columns) * keep_scale(dropout_p)
+    return combine(_linear(hidden, w2, b2, plan), weights, plan).to(autocast_dtype(x))
+
+
+def activate(z: Tensor, activation: str) -> Tensor:
+    if activation == "swiglu":
+        gate, value = z.chunk(2, -1)
+        return F.silu(gate) * value
+    if activation == "gelu_tanh":
+        return F.gelu(z, approximate="tanh")
+    return getattr(F, activation)(z)
+
+
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: RoutingPlan) -> Tensor:
+    owners = F.pad(plan.indices.flatten(), (1, 0), value=-1)[plan.choices + 1]
+    out = rows.new_zeros(rows.shape[0], weight.shape[1])
+    biases = None if bias is None else bias.to(rows.dtype).unbind()
+    with no_autocast(rows.device):
+        for expert, matrix in enumerate(weight.to(rows.dtype).unbind()):
+            own = (owners == expert).nonzero()[:, 0]
+            products = F.linear(rows[own], matrix, None if biases is None else biases[expert])
+            out = out.index_put((own,), products)
+    return out

@@ -1,0 +1,1 @@
+"""Distance gates, the top-k choice, and the losses that balance it."""

@@ -1,0 +1,1 @@
+"""Top-k routing with a capacity: the plan, dispatch and combine."""

@@ -1,0 +1,88 @@
+"""The routing plan, and the sizes that follow from shapes alone."""
+
+from fractions import Fraction
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from fusemoe_kernels.runtime.backend import constant_when_traced
+from fusemoe_kernels.runtime.checks import check_int, check_number, check_same, check_tensor
+
+MAX_EXPERTS = 4096  # the CUDA plan keeps its counters in shared memory
+MAX_CHOICES = 2**31 - 1  # and counts in 32 bits
+
+
+class RoutingPlan(NamedTuple):
+    """Where each choice went. A choice is a (token, j) pair, numbered `token * k + j`.
+
+    Every field is int64.
+
+    slots    [T, k]   choice -> its row, or -1 if it was dropped or asked for nothing
+    indices  [T, k]   choice -> the expert that it ended at, or -1
+    counts   [E]      expert -> how many rows it owns
+    offsets  [E + 1]  expert -> its first row
+    choices  [rows]   row -> the choice in it, or -1 if it is unused
+    """
+
+    slots: Tensor
+    indices: Tensor
+    counts: Tensor
+    offsets: Tensor
+    choices: Tensor
+
+    @property
+    def num_rows(self) -> int:
+        return self.choices.shape[0]
+
+
+def expert_capacity(tokens: int, num_experts: int, k: int, factor: float) -> int:
+    """ceil(factor * tokens * k / num_experts), reading 1.1 as 11/10 and not as a float."""
+    check_int("tokens", tokens)
+    check_int("num_experts", num_experts, 1)
+    check_int("k", k, 1)
+    check_number("factor", factor, 0)
+    numerator, denominator = _meant_ratio(*factor.as_integer_ratio())
+    denominator *= num_experts
+    return (numerator * k * tokens + denominator - 1) // denominator
+
+
+@constant_when_traced
+def _meant_ratio(numerator: int, denominator: int) -> tuple[int, int]:
+    exact = Fraction(numerator, denominator)
+    simple = exact.limit_denominator(10**7)
+    meant = simple if float(simple) == float(exact) else Fraction(repr(float(exact)))
+    return meant.numerator, meant.denominator
+
+
+def count_rows(choices: int, num_experts: int, capacity: int | None, padded: bool) -> int:
+    if capacity is None:
+        return choices
+    places = num_experts * capacity
+    return places if padded else cast(int, torch.sym_min(choices, places))
+
+
+def check_plan(plan: RoutingPlan) -> None:
+    if not isinstance(plan, RoutingPlan):
+        raise TypeError(f"plan must be the RoutingPlan from fk.route, got {type(plan).__name__}")
+
+
+def check_rows(name: str, rows: Tensor, plan: RoutingPlan) -> None:
+    """`rows` [rows, D] is laid out as `dispatch` does for this plan."""
+    check_plan(plan)
+    check_tensor(name, rows, "rows, D")
+    check_same("number of rows", name, rows.shape[0], "plan", plan.num_rows)
+    check_same("device", name, rows.device, "plan", plan.slots.device)
+
+
+def check_tokens(name: str, x: Tensor, plan: RoutingPlan) -> None:
+    check_plan(plan)
+    check_tensor(name, x, "T, D")
+    check_same("number of tokens", name, x.shape[0], "plan", plan.slots.shape[0])
+    check_same("device", name, x.device, "plan", plan.slots.device)
+
+
+def check_weights(weights: Tensor, plan: RoutingPlan) -> None:
+    check_tensor("weights", weights, "T, k")
+    check_same("shape", "weights", weights.shape, "plan.slots", plan.slots.shape)
+    check_same("device", "weights", weights.device, "plan", plan.slots.device)

@@ -1,0 +1,1 @@
+"""What every operation shares: the choice of backend, launching, and argument checks."""

@@ -1,0 +1,110 @@
+"""The choice of backend for each call."""
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from fusemoe_kernels.runtime.availability import obstacle
+from fusemoe_kernels.runtime.checks import check_choice
+
+BACKENDS = ("auto", "reference", "triton", "native")
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+class Family(NamedTuple):
+    """Operations that share their backends. On a CPU, every family's is "native"."""
+
+    name: str
+    triton_module: str | None  # None: the GPU kernels are native too
+
+
+class _Request(threading.local):
+    # Dynamo traces a threading.local, but not a ContextVar.
+    def __init__(self) -> None:
+        self.backend = "auto"
+
+
+_request = _Request()
+
+
+@contextlib.contextmanager
+def use_backend(backend: str) -> Iterator[None]:
+    """Run this thread's operations on "auto", "reference", "triton" or "native" inside the block.
+
+    A family without that backend keeps its own choice, and a backward pass follows its forward.
+    "triton" takes CPU tensors under TRITON_INTERPRET=1. With activation checkpointing, put the
+    block inside the checkpointed function, so that the recomputation enters it too.
+    """
+    check_choice("backend", backend, BACKENDS)
+    before, _request.backend = _request.backend, backend
+    try:
+        yield
+    finally:
+        _request.backend = before
+
+
+def constant_when_traced(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, without its import of Dynamo and Triton."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_traced
+def exporting() -> bool:
+    """Whether torch.export is tracing. Traced by torch 2.11's Dynamo, the call is always true."""
+    return torch.compiler.is_exporting()
+
+
+def choose_backend(family: Family, *tensors: Tensor | None) -> str:
+    """The backend for a call on these tensors, which are on the device of the first."""
+    if exporting() or torch._C._are_functorch_transforms_active():
+        return "reference"
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype == torch.float64:
+            return "reference"
+    assert tensors[0] is not None
+    return _resolve(
+        family.name, family.triton_module is not None, _request.backend, tensors[0].device
+    )
+
+
+def explain_backend(family: Family, device: torch.device) -> tuple[str, str]:
+    """The backend that serves a family's 16- and 32-bit tensors on this device, and why."""
+    has_triton = family.triton_module is not None
+    backend, reason = _preferred(has_triton, _request.backend, device)
+    if backend != "reference" and (cause := obstacle(backend, device)):
+        return "reference", cause
+    return backend, reason
+
+
+def _preferred(has_triton: bool, request: str, device: torch.device) -> tuple[str, str]:
+    if device.type not in ("cpu", "cuda"):
+        return "reference", f"there are no kernels for {device.type} devices"
+    if request == "reference" or (request == "triton" and has_triton):
+        return request, "chosen by use_backend"
+    if device.type == "cpu":
+        return "native", "C++ kernels serve CPU tensors"
+    if has_triton:
+        return "triton", "Triton kernels serve CUDA tensors"
+    return "native", "CUDA C++ kernels serve CUDA tensors"
+
+
+@constant_when_traced
+def _resolve(family: str, has_triton: bool, request: str, device: torch.device) -> str:
+    return _resolve_once(family, has_triton, request, device)
+
+
+@functools.cache
+def _resolve_once(family: str, has_triton: bool, request: str, device: torch.device) -> str:
+    backend, _ = _preferred(has_triton, request, device)
+    if backend != "reference" and (cause := obstacle(backend, device)):
+        warnings.warn(f"{family} runs on the slow reference on {device}: {cause}", stacklevel=2)
+        return "reference"
+    return backend

@@ -1,0 +1,71 @@
+"""Kernels as opaque torch operators: what torch.compile sees, and where a backend is entered."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from fusemoe_kernels.runtime.availability import native_module
+from fusemoe_kernels.runtime.backend import Family
+
+Allocate = TypeVar("Allocate", bound=Callable[..., Any])
+
+_library = torch.library.Library("fusemoe_kernels", "DEF")
+
+
+def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Allocate], Allocate]:
+    """Make `name(backend, *arguments)`, which only allocates its outputs, into an operator.
+
+    The operator makes its tensors contiguous, except those named in `strided`, allocates, and has
+    the backend's kernel of the same name fill the outputs: `name(*arguments, *outputs)`. Allocating
+    is all that tracing needs. Arguments are positional, and the first tensor gives the device.
+    """
+
+    def register(allocate: Allocate) -> Allocate:
+        name = allocate.__name__
+        parameters = list(inspect.signature(allocate).parameters.values())[1:]
+        tensors = [i for i, p in enumerate(parameters) if p.annotation in (Tensor, Tensor | None)]
+        dense = [i for i in tensors if parameters[i].name not in strided]
+
+        def run(backend: str, *given: Any) -> Any:
+            arguments = list(given)
+            for i in dense:
+                if arguments[i] is not None:
+                    arguments[i] = arguments[i].contiguous()
+            result = allocate(backend, *arguments)
+            arguments += result if isinstance(result, tuple) else (result,)
+            launch(family, name, backend, arguments[tensors[0]].device, arguments)
+            return result
+
+        _library.define(name + torch.library.infer_schema(allocate, mutates_args=()))
+        for device_type in ("CPU", "CUDA"):
+            _library.impl(name, run, device_type)
+        torch.library.register_fake(f"fusemoe_kernels::{name}", allocate, lib=_library)
+        return cast(Allocate, getattr(torch.ops.fusemoe_kernels, name).default)
+
+    return register
+
+
+def launch(
+    family: Family, name: str, backend: str, device: torch.device, arguments: list[Any]
+) -> None:
+    """Run one kernel on the tensors' own device and its current stream."""
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            launch(family, name, backend, device, arguments)
+    elif backend == "triton":
+        _triton_launcher(family.triton_module, name)(*arguments)
+    elif device.type == "cpu":
+        getattr(native_module().cpu, name)(torch.get_num_threads(), *arguments)
+    else:
+        stream = torch._C._cuda_getCurrentRawStream(device.index)  # the public call takes 5 us
+        getattr(native_module().cuda, name)(device.index, stream, *arguments)
+
+
+@functools.cache
+def _triton_launcher(module: str, name: str) -> Callable[..., None]:
+    return getattr(importlib.import_module(module), name)

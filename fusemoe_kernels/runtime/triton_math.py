@@ -1,0 +1,60 @@
+"""Device functions that the Triton kernels of every family share.
+
+The interpreter's bfloat16 arithmetic is silently wrong. So kernels compute in float32, and touch
+16-bit tiles only through `.to(tl.float32)`, `narrow`, `store` and `dot`.
+"""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """x in `dtype`, rounded to nearest."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        wide = x.to(tl.float32)
+        bits = wide.to(tl.uint32, bitcast=True)
+        rounded = tl.where(wide == wide, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        result = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = x.to(dtype)
+    return result
+
+
+@triton.jit
+def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """total + a @ b in float32; `total` may be None. PRECISION applies to float32 tiles."""
+    if INTERPRETED:
+        result = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+    elif a.dtype == tl.float32:
+        result = tl.dot(a, b, total, input_precision=PRECISION)
+    else:
+        result = tl.dot(a, b, total)
+    return result
+
+
+@triton.jit
+def _scramble(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * tl.full([], 0x85EBCA6B, tl.uint32)
+    return (x ^ (x >> 13)) * tl.full([], 0xC2B2AE35, tl.uint32)
+
+
+@triton.jit
+def dropout_row_keys(seed: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The keys of these rows, as dropout.py defines them. `seed` is the loaded int64."""
+    mixed = rows.to(tl.int64) ^ seed
+    return _scramble(_scramble(mixed.to(tl.uint32)) + (mixed >> 32).to(tl.uint32))
+
+
+@triton.jit
+def dropout_keep(row_keys: tl.tensor, columns: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+    """Which elements are kept. Keys and columns broadcast; `threshold` is keep_threshold(p)."""
+    steps = columns.to(tl.uint32) * tl.full([], 0x9E3779B9, tl.uint32)
+    return (_scramble(row_keys + steps) >> 8).to(tl.int32) >= threshold

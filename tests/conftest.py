@@ -1,0 +1,76 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+import hypothesis
+
+import fusemoe_kernels as fk
+from fusemoe_kernels.runtime import kernel_op
+from fusemoe_kernels.runtime.availability import native_module
+from tests.support.targets import KERNEL_TARGETS
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("FUSEMOE_EXAMPLES", 25)),
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded_with_poisoned_memory():
+    """Deterministic mode fills every torch.empty with NaN, so memory never written shows."""
+    torch.manual_seed(0)
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch._C._set_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The (operator, backend) of each kernel operator that runs during the test."""
+    record, launch = [], kernel_op.launch
+
+    def recording(family, name, backend, device, arguments):
+        record.append((name, backend))
+        launch(family, name, backend, device, arguments)
+
+    monkeypatch.setattr(kernel_op, "launch", recording)
+    return record
+
+
+@pytest.fixture(params=KERNEL_TARGETS, ids=str)
+def target(request, launches):
+    """Runs the test on each kernel backend, and fails it if no kernel of that backend ran.
+
+    Make tensors on `target.device`. Choose others with `@on_targets(...)`.
+    """
+    chosen, native = request.param, native_module()
+    before = native.instruction_set()
+    native.use_instruction_set(chosen.instruction_set or before)
+    with fk.use_backend(chosen.backend):
+        yield chosen
+    native.use_instruction_set(before)
+    ran = {backend for _, backend in launches}
+    if chosen.backend == "reference":
+        assert not ran
+    else:
+        assert chosen.backend in ran, f"no {chosen.backend} kernel ran"
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=lambda t: str(t)[6:])
+def dtype(request):
+    return request.param
