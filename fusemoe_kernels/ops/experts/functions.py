@@ -1,3 +1,167 @@
-"""The public operations."""
+"""The public expert operations and their autograd.Functions."""
 
-from fusemoe_kernels.ops.experts.reference import expert_ffn, grouped_linear  # noqa: F401
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusemoe_kernels.ops.experts import kernels, reference
+from fusemoe_kernels.ops.experts.kernels import EXPERTS, NARROW_WIDTH
+from fusemoe_kernels.ops.routing.plan import RoutingPlan, check_rows, check_tokens, check_weights
+from fusemoe_kernels.runtime.autograd import autocast_dtype, save, saved
+from fusemoe_kernels.runtime.backend import choose_backend
+from fusemoe_kernels.runtime.checks import check_choice, check_number, check_same, check_tensor
+from fusemoe_kernels.runtime.dropout import draw_seed
+
+ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "swiglu")
+
+
+def grouped_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: RoutingPlan) -> Tensor:
+    """Apply each expert's Linear layer to its own rows: [rows, in] -> [rows, out].
+
+    `rows` is laid out as `dispatch` does, `weight` is [E, out, in] and `bias` [E, out] or None.
+    Unused rows give 0, and an idle expert's gradient is exactly 0.
+    """
+    check_rows("rows", rows, plan)
+    _check_layer("weight", weight, "bias", bias, "rows", rows, plan)
+    check_same("input width", "weight", weight.shape[2], "rows", rows.shape[1])
+    backend = choose_backend(EXPERTS, rows)
+    if backend != "triton":  # TEMPORARY
+        return reference.grouped_linear(rows, weight, bias, plan)
+    return _GroupedLinear.apply(
+        rows, weight, bias, plan.counts, plan.offsets, plan.choices, backend, autocast_dtype(rows)
+    )
+
+
+def expert_ffn(
+    x: Tensor,
+    weights: Tensor,
+    plan: RoutingPlan,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    *,
+    activation: str = "gelu",
+    dropout_p: float = 0.0,
+) -> Tensor:
+    """Dispatch, linear, activation, dropout, linear and combine, as one: [T, D] -> [T, out].
+
+    `weights` is [T, k], `w1` [E, hidden, D] and `w2` [E, out, hidden]. The biases [E, hidden] and
+    [E, out] may be None. `activation` is "gelu", "gelu_tanh", "relu", "silu" or "swiglu", for
+    which `w1` and `b1` have 2 * hidden rows, the gate's half first.
+
+    A dropped choice adds nothing, and an idle expert's gradient is exactly 0. Under autocast,
+    float32 parameters are read as they are, and the result has autocast's dtype.
+    """
+    _check_ffn(x, weights, plan, w1, b1, w2, b2, activation, dropout_p)
+    backend = choose_backend(EXPERTS, x, weights)
+    if backend != "triton":  # TEMPORARY
+        return reference.expert_ffn(
+            x, weights, plan, w1, b1, w2, b2, activation=activation, dropout_p=dropout_p
+        )
+    inputs = (x, weights.float(), w1, b1, w2, b2)
+    keep = (
+        w1.shape[2] > NARROW_WIDTH
+        and torch.is_grad_enabled()
+        and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+    )
+    return _ExpertFFN.apply(
+        *inputs,
+        plan.slots,
+        plan.counts,
+        plan.offsets,
+        plan.choices,
+        draw_seed(dropout_p, x.device),
+        backend,
+        float(dropout_p),
+        activation,
+        autocast_dtype(x),
+        keep,
+    )
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *tensors, backend, dtype = arguments
+        save(ctx, backend, *tensors)
+        return kernels.grouped_product(backend, *tensors, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[:3]
+        grads = kernels.grouped_product_backward(ctx.backend, grad, *saved(ctx), wanted)
+        return _for_each_input(ctx, grads)
+
+
+class _ExpertFFN(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *tensors, backend, dropout_p, activation, dtype, keep = arguments
+        ctx.options = dropout_p, activation
+        out, preactivations = kernels.ffn_forward(backend, *tensors, *ctx.options, dtype, keep)
+        save(ctx, backend, *tensors, preactivations if keep else None)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[:6]
+        grads = kernels.ffn_backward(ctx.backend, grad, *saved(ctx), *ctx.options, wanted)
+        return _for_each_input(ctx, grads)
+
+
+def _for_each_input(ctx: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    return tuple(grads[i] if needed else None for i, needed in enumerate(ctx.needs_input_grad))
+
+
+def _check_ffn(
+    x: Tensor,
+    weights: Tensor,
+    plan: RoutingPlan,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    activation: str,
+    dropout_p: float,
+) -> None:
+    check_tokens("x", x, plan)
+    check_weights(weights, plan)
+    check_choice("activation", activation, ACTIVATIONS)
+    check_number("dropout_p", dropout_p, 0, 1)
+    _check_layer("w1", w1, "b1", b1, "x", x, plan)
+    _check_layer("w2", w2, "b2", b2, "x", x, plan)
+    check_same("input width", "w1", w1.shape[2], "x", x.shape[1])
+    if activation != "swiglu":
+        check_same("hidden size", "w1", w1.shape[1], "w2", w2.shape[2])
+    elif w1.shape[1] != 2 * w2.shape[2]:
+        raise ValueError(
+            "with swiglu, w1 must have twice the hidden size of w2, "
+            f"got {w1.shape[1]} and {w2.shape[2]}"
+        )
+
+
+def _check_layer(
+    name: str,
+    weight: Tensor,
+    bias_name: str,
+    bias: Tensor | None,
+    input_name: str,
+    x: Tensor,
+    plan: RoutingPlan,
+) -> None:
+    check_tensor(name, weight, "E, out, in")
+    check_same("number of experts", name, weight.shape[0], "plan", plan.counts.shape[0])
+    _check_operand(name, weight, input_name, x)
+    if bias is not None:
+        check_tensor(bias_name, bias, "E, out")
+        check_same("leading shape [E, out]", bias_name, bias.shape, name, weight.shape[:2])
+        _check_operand(bias_name, bias, input_name, x)
+
+
+def _check_operand(name: str, parameter: Tensor, input_name: str, x: Tensor) -> None:
+    check_same("device", name, parameter.device, input_name, x.device)
+    if parameter.dtype != x.dtype and autocast_dtype(parameter) != autocast_dtype(x):
+        check_same("dtype", name, parameter.dtype, input_name, x.dtype)
