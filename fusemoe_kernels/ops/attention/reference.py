@@ -37,3 +37,14 @@ def mtand_attention(
             keep = keep_mask(seed, dropout_p, rows.view(batch, heads, 1, keys, channels), columns)
             weights = weights * keep * keep_scale(dropout_p)
         return (weights * value[:, None, None]).sum(3).transpose(1, 2).to(out_dtype)
+
+
+def observed_cells(mask: Tensor | None, value: Tensor) -> Tensor:
+    """The mask as booleans of value's shape."""
+    seen = torch.ones_like(value, dtype=torch.bool) if mask is None else mask != 0
+    return (seen[..., None] if seen.ndim == 2 else seen).expand(value.shape)
+
+
+def embed_times(times: Tensor, frequencies: Tensor, phases: Tensor) -> Tensor:
+    angles = times[..., None] * frequencies + phases
+    return torch.cat([angles[..., :1], angles[..., 1:].sin()], -1)

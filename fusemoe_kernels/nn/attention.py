@@ -1,0 +1,190 @@
+"""The mTAND layer: from an irregular series to features on a regular grid of times."""
+
+import torch
+from torch import Tensor, nn
+
+from fusemoe_kernels.ops.attention.functions import mtand_attention
+from fusemoe_kernels.ops.attention.reference import embed_times, observed_cells
+from fusemoe_kernels.runtime.autograd import autocast_dtype, sum_dtype
+from fusemoe_kernels.runtime.checks import (
+    FLOATS,
+    INTEGERS,
+    check_int,
+    check_number,
+    check_same,
+    check_same_device,
+    check_tensor,
+)
+
+
+class MultiTimeAttention(nn.Module):
+    """Multi-time attention (mTAND; Shukla and Marlin, 2021) with its own time embedding.
+
+    Each head interpolates every channel at the query times, by attending from their embeddings to
+    those of the times at which the channel was observed. A linear map mixes heads and channels.
+
+    Args:
+        channels: C, the number of variables in the series.
+        out_features: the width of the result.
+        embed_time: the number of time features: one affine in time, the others sines.
+        num_heads: must divide `embed_time`.
+        num_queries: the default queries are this many evenly spaced times over `time_range`.
+        time_range: the times, in your own unit, that are mapped to 0 and 1.
+        counts: also feed each channel's presence and log count to the output projection, since
+            an average cannot tell "never measured" from "typical".
+        dropout: the probability of dropping an attention weight in training.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        out_features: int,
+        *,
+        embed_time: int = 64,
+        num_heads: int = 8,
+        num_queries: int = 48,
+        time_range: tuple[float, float] = (0.0, 1.0),
+        counts: bool = False,
+        dropout: float = 0.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_int("channels", channels, 1)
+        check_int("out_features", out_features, 1)
+        check_int("embed_time", embed_time, 1)
+        check_int("num_heads", num_heads, 1)
+        check_int("num_queries", num_queries, 1)
+        check_number("dropout", dropout, 0, 1)
+        _check_time_range(time_range)
+        if embed_time % num_heads:
+            raise ValueError(f"num_heads must divide embed_time, got {num_heads} and {embed_time}")
+        self.channels, self.out_features = channels, out_features
+        self.embed_time, self.num_heads, self.num_queries = embed_time, num_heads, num_queries
+        self.time_range, self.counts, self.dropout = tuple(time_range), counts, dropout
+
+        def linear(inputs: int, outputs: int, bias: bool) -> nn.Linear:
+            return nn.Linear(inputs, outputs, bias, device=device, dtype=dtype)
+
+        self.frequencies = nn.Parameter(torch.empty(embed_time, device=device, dtype=dtype))
+        self.phases = nn.Parameter(torch.empty(embed_time, device=device, dtype=dtype))
+        self.query_proj = linear(embed_time, embed_time, bias=True)
+        # A bias would add the same to every key's score, which a softmax ignores.
+        self.key_weight = nn.Parameter(
+            torch.empty(embed_time, embed_time, device=device, dtype=dtype)
+        )
+        self.output_proj = linear(num_heads * channels, out_features, bias=True)
+        self.count_proj = linear(2 * channels, out_features, bias=False) if counts else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Start every map as the nn.Linear that stands in its place in mTAN would."""
+        nn.init.uniform_(self.frequencies, -1, 1)
+        nn.init.uniform_(self.phases, -1, 1)
+        self.query_proj.reset_parameters()
+        nn.init.uniform_(self.key_weight, -(self.embed_time**-0.5), self.embed_time**-0.5)
+        bound = ((self.num_heads + 2 * self.counts) * self.channels) ** -0.5
+        for projection in (self.output_proj, self.count_proj):
+            for parameter in () if projection is None else projection.parameters():
+                nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(
+        self,
+        values: Tensor,
+        times: Tensor,
+        mask: Tensor | None = None,
+        query_times: Tensor | None = None,
+    ) -> Tensor:
+        """Map values [B, Lk, C] at times [B, Lk] to [B, Lq, out_features].
+
+        `mask` is [B, Lk, C], [B, Lk, 1] or [B, Lk], and non-zero where a value was observed. Masked
+        values, and the times of wholly masked steps, may hold anything. `query_times`, [Lq] or
+        [B, Lq] in the unit of `times`, replaces the even grid.
+        """
+        check_tensor("values", values, "B, Lk, C")
+        check_same("channels", "values", values.shape[2], "the layer", self.channels)
+        self._check_times(times, mask, query_times)
+        check_same("batch and length", "times", times.shape, "values", values.shape[:2])
+        check_same_device(values=values, times=times)
+        seen = observed_cells(mask, values)
+        query, key = self._queries_and_keys(times, seen, query_times)
+        attended = mtand_attention(
+            query,
+            key,
+            values.to(query.dtype),
+            mask,
+            dropout_p=self.dropout if self.training else 0.0,
+        )
+        output = self.output_proj(attended.flatten(2))
+        if self.count_proj is None:
+            return output
+        count = seen.sum(1, keepdim=True)
+        features = torch.cat([count > 0, count.log1p()], 2).to(query.dtype)
+        return output + self.count_proj(features)
+
+    def attention_weights(
+        self, times: Tensor, mask: Tensor | None, channel: int, query_times: Tensor | None = None
+    ) -> Tensor:
+        """One channel's attention weights [B, num_heads, Lq, Lk], without dropout, for plotting.
+
+        Each row sums to 1 over the steps that observed the channel, or is 0 if none did.
+        """
+        check_int("channel", channel, 0, self.channels - 1)
+        self._check_times(times, mask, query_times)
+        seen = observed_cells(mask, times[..., None].expand(-1, -1, self.channels))
+        query, key = self._queries_and_keys(times, seen, query_times)
+        dtype = sum_dtype(query)
+        scores = (query @ key.mT).to(dtype) * query.shape[3] ** -0.5
+        hidden = ~seen[:, None, None, :, channel]
+        return scores.masked_fill(hidden, torch.finfo(dtype).min).softmax(3).masked_fill(hidden, 0)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.channels}, {self.out_features}, embed_time={self.embed_time}, "
+            f"num_heads={self.num_heads}, num_queries={self.num_queries}, "
+            f"time_range={self.time_range}, counts={self.counts}, dropout={self.dropout}"
+        )
+
+    def _queries_and_keys(
+        self, times: Tensor, seen: Tensor, query_times: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        dtype = autocast_dtype(self.frequencies)
+        if query_times is None:
+            grid = torch.linspace(
+                0, 1, self.num_queries, dtype=sum_dtype(self.frequencies), device=times.device
+            )
+        else:
+            grid = self._to_unit(query_times)
+        grid = grid[None] if grid.ndim == 1 else grid
+        steps = torch.where(seen.any(2), self._to_unit(times), 0)
+        query = self.query_proj(embed_times(grid, self.frequencies, self.phases).to(dtype))
+        key = embed_times(steps, self.frequencies, self.phases).to(dtype) @ self.key_weight.T
+        heads = (self.num_heads, self.embed_time // self.num_heads)
+        return query.unflatten(2, heads).transpose(1, 2), key.unflatten(2, heads).transpose(1, 2)
+
+    def _to_unit(self, times: Tensor) -> Tensor:
+        """Times mapped to [0, 1]. Timestamps keep their digits until the start is taken off."""
+        start, end = self.time_range
+        wide = times.to(sum_dtype(times) if times.is_floating_point() else torch.float64)
+        unit = wide if (start, end) == (0, 1) else (wide - start) / (end - start)
+        return unit.to(sum_dtype(self.frequencies))
+
+    def _check_times(self, times: Tensor, mask: Tensor | None, query_times: Tensor | None) -> None:
+        check_tensor("times", times, "B, Lk", FLOATS + INTEGERS)
+        if query_times is not None:
+            check_tensor("query_times", query_times, "..., Lq", FLOATS + INTEGERS)
+            if query_times.ndim > 2 or query_times.shape[:-1] not in ((), (1,), times.shape[:1]):
+                raise ValueError(
+                    f"query_times must have shape [Lq] or [{times.shape[0]}, Lq], "
+                    f"got {list(query_times.shape)}"
+                )
+        check_same_device(times=times, mask=mask, query_times=query_times)
+
+
+def _check_time_range(time_range: tuple[float, float]) -> None:
+    if not isinstance(time_range, tuple | list) or len(time_range) != 2:
+        raise TypeError(f"time_range must be a pair (start, end), got {time_range!r}")
+    for time in time_range:
+        check_number("time_range", time)
+    if time_range[0] >= time_range[1]:
+        raise ValueError(f"time_range must start before it ends, got {time_range}")
