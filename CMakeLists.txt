@@ -10,6 +10,16 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
+if(FUSEMOE_CUDA)
+  # Machine code and PTX for each: later cards compile the PTX when they first load it.
+  set(CMAKE_CUDA_ARCHITECTURES 80 90 CACHE STRING "")
+  set(CMAKE_CUDA_STANDARD 17)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  # Static, so that the module imports without a driver and beside any torch's own runtime.
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+endif()
+
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
@@ -43,13 +53,9 @@ foreach(isa IN LISTS instruction_sets)
 endforeach()
 
 if(FUSEMOE_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 90-virtual 80-virtual CACHE STRING "")
-  set(CMAKE_CUDA_STANDARD 17)
-  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
-  # Static, so that the module imports without a driver and beside any torch's own runtime.
-  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
-  enable_language(CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu)
   target_sources(_native PRIVATE ${cuda_sources})
   target_compile_definitions(_native PRIVATE FK_WITH_CUDA)
+  # Keeps the static runtime's symbols private, or torch's runtime could take their place.
+  target_link_options(_native PRIVATE -Wl,--exclude-libs,ALL)
 endif()

@@ -18,8 +18,25 @@ using SumChoicesBackward = void(In grad, In y, In weights, In slots, In choices,
                                 Out weights_grad);
 // mixture[t] = log of the sum over j of weights[t, j] * softmax(y[slots[t, j]]).
 using LogMixture = void(In y, In weights, In slots, Out mixture, Out normalizers);
-using LogMixtureBackward = void(In grad, In y, In weights, In slots, In choices, In normalizers,
-                                Out y_grad, Out weights_grad);
+// With r_j = exp(term_j - mixture), and R_j the sum of grad * r_j over the columns:
+// y_grad_j = grad * r_j - softmax(y_j) * R_j, and weights_grad_j = R_j / w_j.
+using LogMixtureBackward = void(In grad, In y, In weights, In slots, In choices, In mixture,
+                                In normalizers, Out y_grad, Out weights_grad);
+
+// What turns a choice's row into its terms of the log mixture. The peak is kept apart from the log
+// of the sum below it, so that large values cost no digits.
+struct Normalizer {
+  float peak, log_sum, log_weight;
+
+  template <class X>
+  FK_SHARED X log_softmax(X y) const {
+    return y - peak - log_sum;
+  }
+  template <class X>
+  FK_SHARED X term(X y) const {
+    return log_softmax(y) + log_weight;
+  }
+};
 
 // A plan is a stable counting sort, in which up to this many workers take a stretch of the queue.
 constexpr int kMaxPlanBlocks = 128;

@@ -136,7 +136,7 @@ class _LogMixture(torch.autograd.Function):
         ctx: Any, backend: str, y: Tensor, weights: Tensor, slots: Tensor, choices: Tensor
     ) -> Tensor:
         mixture, normalizers = kernels.log_mixture(backend, y, weights, slots)
-        save(ctx, backend, y, weights, slots, choices, normalizers)
+        save(ctx, backend, y, weights, slots, choices, mixture, normalizers)
         return mixture
 
     @staticmethod

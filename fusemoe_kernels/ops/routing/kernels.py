@@ -51,8 +51,8 @@ def sum_choices_backward(
 
 @kernel_op(ROUTING)
 def log_mixture(backend: str, y: Tensor, weights: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """The mixture [T, D], and each choice's peak and log of the sum below it [T, k, 2]."""
-    return weights.new_empty(slots.shape[0], y.shape[1]), weights.new_empty(*slots.shape, 2)
+    """The mixture [T, D], and each choice's Normalizer [T, k, 3]."""
+    return weights.new_empty(slots.shape[0], y.shape[1]), weights.new_empty(*slots.shape, 3)
 
 
 @kernel_op(ROUTING)
@@ -63,6 +63,7 @@ def log_mixture_backward(
     weights: Tensor,
     slots: Tensor,
     choices: Tensor,
+    mixture: Tensor,
     normalizers: Tensor,
 ) -> tuple[Tensor, Tensor]:
     return y.new_empty(y.shape), weights.new_empty(weights.shape)
