@@ -49,18 +49,18 @@ struct Queue {
   };
 
   const int64_t *indices, *order, *fallback, *ended;
-  int64_t tokens, k, rounds, round;
+  int64_t tokens, k, rounds, turn;  // turn: the round in hand
 
-  FK_SHARED int64_t length() const { return round < 0 ? tokens * k : tokens; }
+  FK_SHARED int64_t length() const { return turn < 0 ? tokens * k : tokens; }
 
   FK_SHARED Entry at(int64_t place) const {
     // There are fewer than 2^31 choices, and 32-bit division is the faster.
     const int64_t j = uint32_t(place) / uint32_t(tokens), position = place - j * tokens;
     const int64_t token = order ? order[position] : position;
-    if (round < 0) return {token * k + j, indices[token * k + j]};
+    if (turn < 0) return {token * k + j, indices[token * k + j]};
     for (int64_t choice = token * k; choice < (token + 1) * k; ++choice)
       if (indices[choice] >= 0 && ended[choice] < 0)
-        return {choice, fallback[token * rounds + round]};
+        return {choice, fallback[token * rounds + turn]};
     return {-1, -1};
   }
 };

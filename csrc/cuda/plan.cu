@@ -53,7 +53,7 @@ __global__ void count_kernel(Queue queue, Plan plan, int64_t stretch, int32_t* t
   __syncthreads();
   for (int e = threadIdx.x; e < plan.experts; e += kThreads) {
     table[blockIdx.x * plan.experts + e] = asked[e];
-    if (blockIdx.x == 0) table[gridDim.x * plan.experts + e] = queue.round < 0 ? 0 : plan.counts[e];
+    if (blockIdx.x == 0) table[gridDim.x * plan.experts + e] = queue.turn < 0 ? 0 : plan.counts[e];
   }
 }
 
@@ -155,7 +155,7 @@ __global__ void rank_kernel(Queue queue, Plan plan, int64_t stretch, const int32
           give_row(plan, sizes, choice[i], expert[i], rank[i]);
         else
           plan.slots[choice[i]] = rank[i];
-      } else if (queue.round < 0) {
+      } else if (queue.turn < 0) {
         assert(within(queue.indices[choice[i]] + 1, experts + 1) &&
                "indices must be -1 or an expert below num_experts");
         plan.ended[choice[i]] = plan.slots[choice[i]] = -1;
@@ -200,11 +200,11 @@ void plan_routes(In indices, In order, In fallback, int64_t experts, int64_t cap
                   int(experts),
                   padded};
   Queue queue = first_round(indices, order, fallback, ended);
-  for (; queue.round < queue.rounds; ++queue.round) {
+  for (; queue.turn < queue.rounds; ++queue.turn) {
     const int64_t blocks = blocks_for(queue.length());
     const int64_t stretch = round_up(ceil_div(queue.length(), blocks), kChunk);
     // In later rounds a block cannot count the others' entries, which change as they are admitted.
-    const bool counted_apart = queue.round >= 0 || queue.length() > kShortQueue;
+    const bool counted_apart = queue.turn >= 0 || queue.length() > kShortQueue;
     int32_t* const counted = counted_apart ? table.as<int32_t>() : nullptr;
     if (counted_apart) launch(count_kernel, blocks, 4 * experts, queue, plan, stretch, counted);
     launch(rank_kernel, blocks, rank_shared_bytes(experts), queue, plan, stretch, counted);

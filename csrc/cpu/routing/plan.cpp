@@ -68,7 +68,7 @@ void plan_routes(In indices, In order, In fallback, int64_t experts, int64_t cap
   std::fill_n(ended, indices.numel(), -1);
   std::fill_n(counts, experts, 0);
   Queue queue = first_round(indices, order, fallback, ended_out);
-  for (; queue.round < queue.rounds; ++queue.round)
+  for (; queue.turn < queue.rounds; ++queue.turn)
     admit(queue, experts, capacity, slots, ended, counts, table.as<int32_t>());
 
   offsets[0] = 0;
