@@ -1,0 +1,95 @@
+from math import nan
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from fusemoe_kernels.data import Scaler, collate
+
+
+def series(values, times=None):
+    values = torch.as_tensor(values)
+    return collate([{"x": (torch.arange(len(values)) if times is None else times, values)}])
+
+
+def scaled(scaler, values):
+    return scaler(series(values))["x"][0][0]
+
+
+def test_a_skewed_channel_becomes_the_normal_behind_it():
+    normal = torch.special.ndtri((torch.arange(4000) + 0.5) / 4000)
+    found = scaled(Scaler.fit(series(normal.exp())), normal.exp())[:, 0]
+    inner = normal.abs() < 2.9
+    assert_close(found[inner], normal[inner], atol=0.02, rtol=0)
+    assert found.abs().max() == 3
+
+
+def test_outliers_move_nothing_else():
+    values, times = 7.4 + 0.05 * torch.randn(500), 48 * torch.rand(500)
+    values[0], values[1], times[2:4] = 7.9, 6.9, torch.tensor([0.0, 48.0])
+    clean = series(values, times)
+    values[0], values[1], times[0] = 3e38, -3e38, 4800
+    dirty = series(values, times)
+    found, found_times, _ = Scaler.fit(dirty)(dirty)["x"]
+    assert_close(found, Scaler.fit(clean)(clean)["x"][0])
+    assert_close(found_times[0], (times / 48).clamp(max=1))
+
+
+def test_constant_and_unobserved_channels_and_one_time():
+    scaler = Scaler.fit(series([[1.0, nan]] * 5, [2.0] * 5))
+    values, times, _ = scaler(series([[1.0, 4.0], [-9.0, 0.0], [9.0, nan]], [2.0, 1.0, 9.0]))["x"]
+    assert not values.any()
+    assert times.tolist() == [[0, 0, 1]]
+
+
+def test_ties_share_their_middle_rank_and_a_rare_flag_shows():
+    flags = torch.zeros(4000, 2)
+    flags[:1000, 0] = flags[0, 1] = 1
+    found = scaled(Scaler.fit(series(flags)), [[0.0, 0.0], [1.0, 1.0]])
+    assert_close(found[:, 0], torch.special.ndtri(torch.tensor([0.375, 0.875])))
+    assert_close(found[:, 1], torch.tensor([0.0, 3.0]), atol=1e-3, rtol=0)
+
+
+NUMBERS = st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=1)
+
+
+@given(NUMBERS, NUMBERS)
+def test_keeps_order_and_bounds(fitted, asked):
+    found = scaled(Scaler.fit(series(fitted)), sorted(asked + fitted))[:, 0]
+    assert (found.diff() >= -1e-6).all()
+    assert (found.abs() <= 3).all()
+
+
+def test_what_is_masked_does_not_exist():
+    values, times, mask = torch.randn(4, 6, 3), torch.rand(4, 6), torch.rand(4, 6) < 0.7
+    inputs = {"x": (values, times, mask[..., None].expand(4, 6, 3))}
+    poisoned = {"x": (values.where(mask[..., None], nan), times.where(mask, nan), mask.float())}
+    assert_close(Scaler.fit(poisoned)(poisoned)["x"][:2], Scaler.fit(inputs)(inputs)["x"][:2])
+
+
+def test_saved_and_loaded_as_plain_weights(tmp_path):
+    inputs = collate([{"x": ([0, 5], [1.0, 3.0]), "age": [a, nan]} for a in (30, 50, 90)])
+    scaler = Scaler.fit(inputs)
+    torch.save(scaler.state_dict(), tmp_path / "scaler.pt")
+    loaded = Scaler(torch.load(tmp_path / "scaler.pt", weights_only=True))
+    assert_close(loaded(inputs), scaler(inputs), atol=0, rtol=0)
+    assert loaded(inputs)["age"][0].sign().tolist() == [[-1, 0], [0, 0], [1, 0]]
+    assert repr(loaded) == "Scaler({'x': 1, 'age': 2})"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "error", "complaint"),
+    [
+        ([{"x": ([0], [1])}], TypeError, "a dict from collate"),
+        ({"x": ([0], [1])}, ValueError, r"inputs\['x'\] must be \(values"),
+        ({"x": (torch.ones(1, 2), torch.ones(1, 2, 1), torch.ones(1, 2))}, ValueError, "must be"),
+        (collate([{"y": [1]}]), ValueError, r"has 'y', but the scaler knows \['x'\]"),
+        (collate([{"x": [1]}]), ValueError, r"shape \[B, L, 1\] as in the fit, got \[1, 1\]"),
+        (series([[1.0, 2.0]]), ValueError, r"got \[1, 1, 2\]"),
+    ],
+)
+def test_bad_inputs(inputs, error, complaint):
+    with pytest.raises(error, match=complaint):
+        Scaler.fit(series([1.0, 2.0]))(inputs)
