@@ -27,7 +27,7 @@ def grouped_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: Rout
     _check_layer("weight", weight, "bias", bias, "rows", rows, plan)
     check_same("input width", "weight", weight.shape[2], "rows", rows.shape[1])
     backend = choose_backend(EXPERTS, rows)
-    if backend != "triton":  # TEMPORARY
+    if backend == "reference":
         return reference.grouped_linear(rows, weight, bias, plan)
     return _GroupedLinear.apply(
         rows, weight, bias, plan.counts, plan.offsets, plan.choices, backend, autocast_dtype(rows)
@@ -57,7 +57,7 @@ def expert_ffn(
     """
     _check_ffn(x, weights, plan, w1, b1, w2, b2, activation, dropout_p)
     backend = choose_backend(EXPERTS, x, weights)
-    if backend != "triton":  # TEMPORARY
+    if backend == "reference":
         return reference.expert_ffn(
             x, weights, plan, w1, b1, w2, b2, activation=activation, dropout_p=dropout_p
         )

@@ -1,0 +1,157 @@
+#include "cpu/experts/ffn.h"
+
+#include "cpu/experts/multiply.h"
+#include "routing.h"
+
+namespace fk::FK_ISA {
+namespace {
+
+constexpr int64_t kTileFloats = 1 << 16;
+
+int64_t units_in_tile(const Layout& layout, int64_t hidden) {
+  const int64_t fitting = kTileFloats / std::max<int64_t>(layout.tallest, 1) / 256 * 256;
+  return std::clamp<int64_t>(hidden, 1, fitting);
+}
+
+// What dropout multiplies these columns of a row by.
+FK_INLINE Vec dropout_factor(const Dropout& dropout, uint32_t row_key, int64_t first_column) {
+  if (!dropout.active) return splat(1);
+  return dropout.keep(row_key, first_column) ? splat(dropout.scale) : Vec{};
+}
+
+}  // namespace
+
+Ffn::Ffn(In x, In weights, In w1, In b1, In w2, In slots, In counts, In offsets, In choices,
+         In seed, double dropout_p, const std::string& activation_name, DType dtype)
+    : w1(w1),
+      b1(b1),
+      w2(w2),
+      dtype(dtype),
+      activation(activation_named(activation_name)),
+      dropout(seed, dropout_p),
+      layout(counts, offsets, choices.size[0]),
+      width(x.size[1]),
+      hidden(w2.size[2]),
+      out_width(w2.size[1]),
+      halves(activation == Activation::kSwiglu ? 2 : 1),
+      tile_units(units_in_tile(layout, hidden)),
+      tokens(layout.rows),
+      row_weights(layout.rows) {
+  if (choices.dtype != DType::kInt64 || slots.dtype != DType::kInt64)
+    throw std::invalid_argument("plan must have int64 slots and choices");
+  const int64_t all_choices = slots.numel(), k = slots.size[1];
+  parallel_for(layout.blocks.size(), 4 * layout.tallest, [&](int64_t block) {
+    const Range rows = layout.blocks[block].rows;
+    for (int64_t row = rows.first; row < rows.end(); ++row) {
+      const int64_t choice = choices.as<int64_t>()[row];
+      if (!within(choice, all_choices))
+        throw std::invalid_argument("plan must have a choice in every row that an expert owns");
+      tokens[row] = choice / k;
+      row_weights[row] = weights.as<float>()[choice];
+    }
+  });
+}
+
+Matrix Ffn::gathered(In by_token) const {
+  Matrix matrix = matrix_of(by_token);
+  matrix.rows = layout.rows;
+  matrix.index = tokens.data();
+  return matrix;
+}
+
+bool Ffn::fuses(int64_t tasks) const {
+  constexpr int64_t kWidest = 512, kEnoughTasks = 8, kSmallWeights = 1 << 17;
+  return std::max(width, out_width) <= kWidest &&
+         (tasks >= kEnoughTasks || hidden * (width + out_width) <= kSmallWeights);
+}
+
+HiddenTile::HiddenTile(const Ffn& ffn, bool for_backward)
+    : ffn_(ffn),
+      for_backward_(for_backward),
+      preactivations_{{ffn.layout.tallest, ffn.tile_units},
+                      {ffn.halves > 1 ? ffn.layout.tallest : 0, ffn.tile_units}},
+      hidden_(for_backward ? ffn.layout.tallest : 0, ffn.tile_units) {}
+
+void HiddenTile::move_to(const Block& block, Range units) {
+  block_ = block;
+  units_ = units;
+}
+
+void HiddenTile::compute(const Matrix& x) {
+  for (int half = 0; half < ffn_.halves; ++half) {
+    const Range own = ffn_.preactivations_of(units_, half);
+    const Matrix weight = matrix_of(ffn_.w1, block_.expert).rows_in(own);
+    multiply(Product::kOutput, x, weight, preactivations(half), ffn_.dtype);
+    add_bias(bias_of(ffn_.b1, block_.expert).columns_in(own), preactivations(half));
+  }
+}
+
+void HiddenTile::restore(const Matrix& saved) {
+  for (int half = 0; half < ffn_.halves; ++half)
+    copy(saved.rows_in(block_.rows).columns_in(ffn_.preactivations_of(units_, half)),
+         preactivations(half));
+}
+
+void HiddenTile::save(const Matrix& all) const {
+  for (int half = 0; half < ffn_.halves; ++half)
+    copy(preactivations(half),
+         all.rows_in(block_.rows).columns_in(ffn_.preactivations_of(units_, half)));
+}
+
+void HiddenTile::activate() {
+  const Dropout dropout = ffn_.dropout;
+  const Range units = units_;
+  with_activation(ffn_.activation, [&](auto function, auto gated) {
+    for (int64_t i = 0; i < block_.rows.count; ++i) {
+      float* const z = preactivations(0).row(i);
+      const float* const second = gated ? preactivations(1).row(i) : nullptr;
+      const uint32_t key = dropout.row_key(block_.rows.first + i);
+      for (int64_t j = 0; j < units.count; j += kLanes) {
+        const int64_t n = units.count - j;
+        Vec value = function(load(z + j, n)).value * dropout_factor(dropout, key, units.first + j);
+        if (gated) value *= load(second + j, n);
+        store(z + j, value);
+      }
+    }
+  });
+}
+
+void HiddenTile::differentiate(const Matrix& grad, const Matrix& group_sums) {
+  const Matrix weight = matrix_of(ffn_.w2, block_.expert).columns_in(units_);
+  multiply(Product::kInputGrad, grad, weight, hidden(), ffn_.dtype);
+
+  const Dropout dropout = ffn_.dropout;
+  const Range units = units_;
+  with_activation(ffn_.activation, [&](auto function, auto gated) {
+    for (int64_t i = 0; i < block_.rows.count; ++i) {
+      float *const z = preactivations(0).row(i), *const h = hidden().row(i);
+      float* const second = gated ? preactivations(1).row(i) : nullptr;
+      float* const sums = group_sums.row(i) + units.first / kUnitGroup;
+      const uint32_t key = dropout.row_key(block_.rows.first + i);
+      const float row_weight = ffn_.row_weights[block_.rows.first + i];
+      Vec sum{};
+      for (int64_t j = 0; j < units.count; j += kLanes) {
+        const int64_t n = units.count - j;
+        const Vec factor = dropout_factor(dropout, key, units.first + j), incoming = load(h + j, n);
+        const Vec scaled = incoming * factor * row_weight;
+        auto [value, slope] = function(load(z + j, n));
+        if (gated) {
+          const Vec other = load(second + j, n);
+          store(second + j, scaled * value);
+          value *= other;
+          slope *= other;
+        }
+        value *= factor;
+        sum += incoming * value;
+        store(z + j, scaled * slope);
+        store(h + j, value * row_weight);
+        if (n <= kLanes || (j + kLanes) % kUnitGroup == 0) {
+          sums[j / kUnitGroup] = reduce_sum(sum);
+          sum = Vec{};
+        }
+      }
+    }
+  });
+}
+
+}  // namespace fk::FK_ISA

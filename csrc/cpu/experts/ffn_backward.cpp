@@ -1,0 +1,186 @@
+#include <numeric>
+
+#include "cpu/experts/expert_sums.h"
+#include "cpu/experts/ffn.h"
+#include "cpu/experts/grouped.h"
+#include "cpu/experts/kernels.h"
+#include "cpu/routing/kernels.h"
+
+namespace fk::FK_ISA {
+namespace {
+
+struct Backward {
+  const Ffn& ffn;
+  In b2, slots, choices;
+  const Matrix grad, x, saved;  // by row; `saved` is absent if nothing was kept
+  Out x_grad, weights_grad, w1_grad, b1_grad, w2_grad, b2_grad;
+
+  int64_t unit_groups() const { return ceil_div(ffn.hidden, kUnitGroup); }
+
+  void hidden_units(HiddenTile& tile, const Block& block, Range units, const Matrix& x_rows,
+                    const Matrix& grad_rows, const Matrix& group_sums) const {
+    tile.move_to(block, units);
+    saved ? tile.restore(saved) : tile.compute(x_rows);
+    tile.differentiate(grad_rows, group_sums);
+  }
+
+  // A routing weight's gradient is grad . (hidden @ w2.T + b2). The first term is in `group_sums`,
+  // as (grad @ w2) . hidden, so the experts' outputs are not needed.
+  void finish_weights_grad(const Block& block, const Matrix& grad_rows,
+                           const Matrix& group_sums) const {
+    if (weights_grad.numel() == 0) return;
+    for (int64_t i = 0; i < block.rows.count; ++i) {
+      const float* const sums = group_sums.row(i);
+      float total = std::accumulate(sums, sums + group_sums.columns, 0.f);
+      if (b2) total += dot(grad_rows.rows_in({i, 1}), bias_of(b2, block.expert));
+      weights_grad.as<float>()[choices.as<int64_t>()[block.rows.first + i]] = total;
+    }
+  }
+
+  Temporary make_rows_grad() const {
+    return {x_grad.dtype, x_grad.numel() > 0 ? ffn.layout.rows : 0, ffn.width};
+  }
+
+  void fused(const std::vector<Segment>& segments) const;
+  void staged() const;
+};
+
+void Backward::fused(const std::vector<Segment>& segments) const {
+  const ExpertSums w1_sums(w1_grad, segments), b1_sums(b1_grad, segments);
+  const ExpertSums w2_sums(w2_grad, segments), b2_sums(b2_grad, segments);
+  const Temporary rows_grad = make_rows_grad();
+  const bool wants_x = x_grad.numel() > 0;
+
+  struct Scratch {
+    HiddenTile tile;
+    Tile x, grad, x_grad, group_sums, w1_grad, w2_grad;
+  };
+  const auto make_scratch = [&] {
+    const int64_t tallest = ffn.layout.tallest;
+    const auto rows_to_narrow = [](Out grad) {
+      return grad.dtype == DType::kFloat32 ? 0 : grad.size[1];
+    };
+    return Scratch{{ffn, true},
+                   {tallest, ffn.width},
+                   {tallest, ffn.out_width},
+                   {tallest, ffn.width},
+                   {tallest, unit_groups()},
+                   {rows_to_narrow(w1_grad), ffn.width},
+                   {rows_to_narrow(w2_grad), ffn.hidden}};
+  };
+
+  // The longest first, so that no thread is left with a long one at the end.
+  std::vector<int64_t> order(segments.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(),
+            [&](int64_t a, int64_t b) { return segments[a].rows.count > segments[b].rows.count; });
+
+  parallel_tasks(order.size(), make_scratch, [&](int64_t task, Scratch& scratch) {
+    const int64_t number = order[task];
+    const Range blocks = segments[number].blocks;
+    const Accumulator w1_total(w1_sums.of_segment(number), scratch.w1_grad);
+    const Accumulator w2_total(w2_sums.of_segment(number), scratch.w2_grad);
+    HiddenTile& tile = scratch.tile;
+
+    for (int64_t i = blocks.first; i < blocks.end(); ++i) {
+      const Block& block = ffn.layout.blocks[i];
+      const bool started = i > blocks.first;
+      const Matrix x_rows = scratch.x.shaped(block.rows.count, ffn.width);
+      const Matrix grad_rows = scratch.grad.shaped(block.rows.count, ffn.out_width);
+      const Matrix x_sums = scratch.x_grad.shaped(block.rows.count, ffn.width);
+      const Matrix group_sums = scratch.group_sums.shaped(block.rows.count, unit_groups());
+      copy(x.rows_in(block.rows), x_rows);
+      copy(grad.rows_in(block.rows), grad_rows);
+
+      for_each_part({0, ffn.hidden}, ffn.tile_units, [&](Range units) {
+        hidden_units(tile, block, units, x_rows, grad_rows, group_sums);
+        if (w2_sums)
+          multiply(Product::kWeightGrad, grad_rows, tile.hidden(), w2_total.sums.columns_in(units),
+                   ffn.dtype, started);
+        for (int half = 0; half < ffn.halves; ++half) {
+          const Matrix z_grad = tile.preactivations(half);
+          const Range own = ffn.preactivations_of(units, half);
+          if (b1_sums) add_rows(z_grad, nullptr, b1_sums.of_segment(number).row(0) + own.first);
+          if (w1_sums)
+            multiply(Product::kWeightGrad, z_grad, x_rows, w1_total.sums.rows_in(own), ffn.dtype,
+                     started);
+          if (wants_x)
+            multiply(Product::kInputGrad, z_grad, matrix_of(ffn.w1, block.expert).rows_in(own),
+                     x_sums, ffn.dtype, own.first > 0);
+        }
+      });
+
+      if (wants_x) copy(x_sums, rows_grad.matrix().rows_in(block.rows));
+      if (b2_sums)
+        add_rows(grad_rows, &ffn.row_weights[block.rows.first], b2_sums.of_segment(number).row(0));
+      finish_weights_grad(block, grad_rows, group_sums);
+    }
+    w1_total.flush();
+    w2_total.flush();
+  });
+
+  for (const ExpertSums* sums : {&w1_sums, &b1_sums, &w2_sums, &b2_sums}) sums->finish();
+  if (wants_x) sum_choices(rows_grad.tensor, {}, slots, x_grad);
+}
+
+void Backward::staged() const {
+  const Layout& layout = ffn.layout;
+  const Temporary z_grad(ffn.dtype, layout.rows, ffn.halves * ffn.hidden);
+  {  // The hidden layer is freed before the rows' gradient is allocated.
+    const Temporary hidden(ffn.dtype, layout.rows, ffn.hidden);
+    const Temporary group_sums(DType::kFloat32, layout.rows, unit_groups());
+    const std::vector<Piece> pieces = share_out(layout.blocks, ffn.hidden, 2 * kUnitGroup);
+    const auto make_tile = [&] { return HiddenTile(ffn, true); };
+    parallel_tasks(pieces.size(), make_tile, [&](int64_t task, HiddenTile& tile) {
+      const Block& block = layout.blocks[pieces[task].owner];
+      for_each_part(pieces[task].columns, ffn.tile_units, [&](Range units) {
+        hidden_units(tile, block, units, x.rows_in(block.rows), grad.rows_in(block.rows),
+                     group_sums.matrix().rows_in(block.rows));
+        tile.save(z_grad.matrix());
+        if (w2_grad.numel() > 0)
+          copy(tile.hidden(), hidden.matrix().rows_in(block.rows).columns_in(units));
+      });
+    });
+    parallel_for(layout.blocks.size(), layout.tallest * ffn.out_width, [&](int64_t i) {
+      const Block& block = layout.blocks[i];
+      finish_weights_grad(block, grad.rows_in(block.rows), group_sums.matrix().rows_in(block.rows));
+    });
+    sum_gradients(layout, grad, hidden.matrix(), ffn.row_weights.data(), w2_grad, b2_grad,
+                  ffn.dtype);
+  }
+  sum_gradients(layout, z_grad.matrix(), x, nullptr, w1_grad, b1_grad, ffn.dtype);
+  if (x_grad.numel() == 0) return;
+  const Temporary rows_grad = make_rows_grad();
+  multiply_rows(layout, Product::kInputGrad, z_grad.matrix(), ffn.w1, {}, rows_grad.matrix(),
+                ffn.dtype);
+  sum_choices(rows_grad.tensor, {}, slots, x_grad);
+}
+
+}  // namespace
+
+void ffn_backward(In grad, In x, In weights, In w1, In b1, In w2, In b2, In slots, In counts,
+                  In offsets, In choices, In seed, In preactivations, double dropout_p,
+                  const std::string& activation, Implied, Out x_grad, Out weights_grad, Out w1_grad,
+                  Out b1_grad, Out w2_grad, Out b2_grad) {
+  const Ffn ffn(x, weights, w1, b1, w2, slots, counts, offsets, choices, seed, dropout_p,
+                activation, grad.dtype);
+  const Backward pass{ffn,
+                      b2,
+                      slots,
+                      choices,
+                      ffn.gathered(grad),
+                      ffn.gathered(x),
+                      matrix_of(preactivations),
+                      x_grad,
+                      weights_grad,
+                      w1_grad,
+                      b1_grad,
+                      w2_grad,
+                      b2_grad};
+  std::fill_n(weights_grad.as<float>(), weights_grad.numel(), 0.f);  // for the dropped choices
+  // At this length a segment's partial sums are smaller than its hidden layer would be.
+  const std::vector<Segment> segments = ffn.layout.segments(2 * (ffn.width + ffn.out_width));
+  ffn.fuses(segments.size()) ? pass.fused(segments) : pass.staged();
+}
+
+}  // namespace fk::FK_ISA

@@ -1,0 +1,75 @@
+#include "cpu/experts/ffn.h"
+#include "cpu/experts/grouped.h"
+#include "cpu/experts/kernels.h"
+#include "cpu/routing/kernels.h"
+
+namespace fk::FK_ISA {
+namespace {
+
+struct Forward {
+  const Ffn& ffn;
+  In b2;
+  const Matrix x, saved, y;  // by row; `saved` has no rows if nothing is kept
+
+  void hidden_units(HiddenTile& tile, const Block& block, Range units, const Matrix& rows) const {
+    tile.move_to(block, units);
+    tile.compute(rows);
+    if (saved.rows > 0) tile.save(saved);
+    tile.activate();
+  }
+
+  void fused() const {
+    struct Scratch {
+      HiddenTile tile;
+      Tile x, y;
+    };
+    const int64_t tallest = ffn.layout.tallest;
+    const auto make_scratch = [&] {
+      return Scratch{{ffn, false}, {tallest, ffn.width}, {tallest, ffn.out_width}};
+    };
+    parallel_tasks(ffn.layout.blocks.size(), make_scratch, [&](int64_t task, Scratch& scratch) {
+      const Block& block = ffn.layout.blocks[task];
+      const Matrix rows = scratch.x.shaped(block.rows.count, ffn.width);
+      const Matrix sums = scratch.y.shaped(block.rows.count, ffn.out_width);
+      copy(x.rows_in(block.rows), rows);
+      for_each_part({0, ffn.hidden}, ffn.tile_units, [&](Range units) {
+        hidden_units(scratch.tile, block, units, rows);
+        multiply(Product::kOutput, scratch.tile.hidden(),
+                 matrix_of(ffn.w2, block.expert).columns_in(units), sums, ffn.dtype,
+                 units.first > 0);
+      });
+      add_bias(bias_of(b2, block.expert), sums);
+      copy(sums, y.rows_in(block.rows));
+    });
+  }
+
+  void staged() const {
+    const Temporary hidden(ffn.dtype, ffn.layout.rows, ffn.hidden);
+    const std::vector<Piece> pieces = share_out(ffn.layout.blocks, ffn.hidden, kUnitGroup);
+    const auto make_tile = [&] { return HiddenTile(ffn, false); };
+    parallel_tasks(pieces.size(), make_tile, [&](int64_t task, HiddenTile& tile) {
+      const Block& block = ffn.layout.blocks[pieces[task].owner];
+      for_each_part(pieces[task].columns, ffn.tile_units, [&](Range units) {
+        hidden_units(tile, block, units, x.rows_in(block.rows));
+        copy(tile.hidden(), hidden.matrix().rows_in(block.rows).columns_in(units));
+      });
+    });
+    multiply_rows(ffn.layout, Product::kOutput, hidden.matrix(), ffn.w2, b2, y, ffn.dtype);
+  }
+};
+
+}  // namespace
+
+void ffn_forward(In x, In weights, In w1, In b1, In w2, In b2, In slots, In counts, In offsets,
+                 In choices, In seed, double dropout_p, const std::string& activation, Implied,
+                 Implied, Out out, Out preactivations) {
+  const Ffn ffn(x, weights, w1, b1, w2, slots, counts, offsets, choices, seed, dropout_p,
+                activation, out.dtype);
+  const Temporary y(out.dtype, ffn.layout.rows, ffn.out_width);
+  const Forward pass{ffn, b2, ffn.gathered(x), matrix_of(preactivations), y.matrix()};
+  ffn.fuses(ffn.layout.blocks.size()) ? pass.fused() : pass.staged();
+  if (pass.saved.rows > 0) ffn.layout.zero_unused(pass.saved);
+  sum_choices(y.tensor, weights, slots, out);
+}
+
+}  // namespace fk::FK_ISA

@@ -1,0 +1,93 @@
+#include "cpu/experts/grouped.h"
+
+#include "cpu/experts/expert_sums.h"
+#include "cpu/experts/kernels.h"
+
+namespace fk::FK_ISA {
+namespace {
+
+constexpr int64_t kTileFloats = 1 << 17;
+
+// The widest tile for blocks of this height: few rows want long stretches of memory.
+int64_t tile_width(const Layout& layout, int64_t columns) {
+  const int64_t fitting = kTileFloats / std::max<int64_t>(layout.tallest, 16) / 256 * 256;
+  return std::clamp<int64_t>(columns, 1, fitting);
+}
+
+}  // namespace
+
+void multiply_rows(const Layout& layout, Product product, const Matrix& a, In weight, In bias,
+                   const Matrix& out, DType dtype) {
+  const std::vector<Piece> pieces = share_out(layout.blocks, out.columns, 128);
+  const int64_t width = tile_width(layout, out.columns);
+  const auto make_tile = [&] { return Tile(layout.tallest, width); };
+  parallel_tasks(pieces.size(), make_tile, [&](int64_t task, const Tile& tile) {
+    const Block& block = layout.blocks[pieces[task].owner];
+    const Matrix matrix = matrix_of(weight, block.expert);
+    for_each_part(pieces[task].columns, width, [&](Range columns) {
+      const Matrix sums = tile.shaped(block.rows.count, columns.count);
+      const bool forward = product == Product::kOutput;
+      multiply(product, a.rows_in(block.rows),
+               forward ? matrix.rows_in(columns) : matrix.columns_in(columns), sums, dtype);
+      add_bias(bias_of(bias, block.expert).columns_in(columns), sums);
+      copy(sums, out.rows_in(block.rows).columns_in(columns));
+    });
+  });
+}
+
+void sum_gradients(const Layout& layout, const Matrix& grad, const Matrix& input,
+                   const float* bias_factors, Out weight_grad, Out bias_grad, DType dtype) {
+  // At this length a segment's partial sum is far smaller than the rows that it reads.
+  const std::vector<Segment> segments = layout.segments(8 * std::min(grad.columns, input.columns));
+  const ExpertSums weight_sums(weight_grad, segments), bias_sums(bias_grad, segments);
+  if (!weight_sums && !bias_sums) return;
+
+  // A piece's columns are those of `grad`, which are rows of the weight.
+  const std::vector<Piece> pieces = share_out(segments, grad.columns, 48);
+  const int64_t width = tile_width(layout, input.columns);
+  const int64_t height = std::clamp<int64_t>(round_up(kTileFloats / width, 48), 48, 384);
+  const bool narrowed = weight_grad.dtype != DType::kFloat32;
+  const auto make_tile = [&] { return Tile(narrowed ? std::min(height, grad.columns) : 0, width); };
+  parallel_tasks(pieces.size(), make_tile, [&](int64_t task, const Tile& tile) {
+    const int64_t number = pieces[task].owner;
+    const Range blocks = segments[number].blocks;
+    for_each_part(pieces[task].columns, height, [&](Range outputs) {
+      for_each_part({0, weight_sums ? input.columns : 0}, width, [&](Range inputs) {
+        const Accumulator total(weight_sums.of_segment(number).rows_in(outputs).columns_in(inputs),
+                                tile);
+        for (int64_t i = blocks.first; i < blocks.end(); ++i) {
+          const Range rows = layout.blocks[i].rows;
+          const Matrix left = grad.rows_in(rows).columns_in(outputs);
+          multiply(Product::kWeightGrad, left, input.rows_in(rows).columns_in(inputs), total.sums,
+                   dtype, i > blocks.first);
+          if (bias_sums && inputs.first == 0)
+            add_rows(left, bias_factors ? bias_factors + rows.first : nullptr,
+                     bias_sums.of_segment(number).row(0) + outputs.first);
+        }
+        total.flush();
+      });
+    });
+  });
+  weight_sums.finish();
+  bias_sums.finish();
+}
+
+void grouped_product(In rows, In weight, In bias, In counts, In offsets, In, Implied, Out out) {
+  const Layout layout(counts, offsets, rows.size[0]);
+  multiply_rows(layout, Product::kOutput, matrix_of(rows), weight, bias, matrix_of(out), out.dtype);
+  layout.zero_unused(matrix_of(out));
+}
+
+void grouped_product_backward(In grad, In rows, In weight, In, In counts, In offsets, In, Implied,
+                              Out rows_grad, Out weight_grad, Out bias_grad) {
+  const Layout layout(counts, offsets, rows.size[0]);
+  if (rows_grad.numel() > 0) {
+    const Matrix out = matrix_of(rows_grad);
+    multiply_rows(layout, Product::kInputGrad, matrix_of(grad), weight, {}, out, grad.dtype);
+    layout.zero_unused(out);
+  }
+  sum_gradients(layout, matrix_of(grad), matrix_of(rows), nullptr, weight_grad, bias_grad,
+                grad.dtype);
+}
+
+}  // namespace fk::FK_ISA

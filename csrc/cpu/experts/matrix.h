@@ -1,0 +1,116 @@
+// Views of matrices in any float type, and the passes over them that are not products.
+#pragma once
+
+#include "cpu/parallel.h"
+#include "cpu/simd.h"
+
+namespace fk::FK_ISA {
+
+struct Range {
+  int64_t first, count;
+
+  int64_t end() const { return first + count; }
+};
+
+// Calls body(part) for each part of `whole`, in order. An empty range has one, empty, part.
+template <class Body>
+void for_each_part(Range whole, int64_t longest, Body&& body) {
+  int64_t first = whole.first;
+  do body(Range{first, std::min(longest, whole.end() - first)});
+  while ((first += longest) < whole.end());
+}
+
+// Row-major. A default-constructed one stands for an absent tensor, and so do its parts.
+struct Matrix {
+  char* data = nullptr;
+  DType dtype = DType::kNone;
+  int64_t rows = 0, columns = 0;
+  int64_t stride = 0;              // in elements
+  const int64_t* index = nullptr;  // if given, row i is stored at row index[i]
+  bool cached = false;             // a Tile's, which products read in place
+
+  explicit operator bool() const { return dtype != DType::kNone; }
+  int64_t element_bytes() const { return dtype == DType::kFloat32 ? 4 : 2; }
+
+  template <class T = float>
+  T* row(int64_t i) const {
+    return reinterpret_cast<T*>(data) + (index ? index[i] : i) * stride;
+  }
+
+  Matrix rows_in(Range range) const {
+    Matrix part = *this;
+    part.rows = range.count;
+    if (index)
+      part.index += range.first;
+    else if (data)
+      part.data += range.first * stride * element_bytes();
+    return part;
+  }
+
+  Matrix columns_in(Range range) const {
+    Matrix part = *this;
+    part.columns = range.count;
+    if (data) part.data += range.first * element_bytes();
+    return part;
+  }
+};
+
+// The last two axes of a tensor: one expert's matrix, or the whole tensor if it has only two.
+inline Matrix matrix_of(const Tensor& tensor, int64_t expert = 0) {
+  if (tensor.rank < 2) return {};
+  const int64_t rows = tensor.size[tensor.rank - 2], columns = tensor.size[tensor.rank - 1];
+  const Matrix stacked{tensor.as<char>(), tensor.dtype, 0, columns, columns};
+  return stacked.rows_in({expert * rows, rows});
+}
+
+// One expert's bias, as a single row.
+inline Matrix bias_of(const Tensor& bias, int64_t expert) {
+  return matrix_of(bias).rows_in({expert, 1});
+}
+
+// One thread's float32 scratch, for matrices up to the given size.
+class Tile {
+ public:
+  Tile(int64_t rows, int64_t columns) : memory_(rows * stride_for(columns)) {}
+
+  Matrix shaped(int64_t rows, int64_t columns) const {
+    char* const data = reinterpret_cast<char*>(memory_.data());
+    return {data, DType::kFloat32, rows, columns, stride_for(columns), nullptr, true};
+  }
+
+  // An odd number of cache lines, so that a column spreads over all the cache's sets.
+  static constexpr int64_t stride_for(int64_t columns) { return round_up(columns, 16) | 16; }
+
+ private:
+  Buffer<float> memory_;
+};
+
+// A temporary [rows, columns] tensor that all threads share.
+class Temporary {
+ public:
+  Temporary(DType dtype, int64_t rows, int64_t columns)
+      : tensor{nullptr, dtype, 2, {rows, columns}, {columns, 1}},
+        memory_(rows * columns * tensor.element_bytes()) {
+    tensor.data = memory_.data();
+  }
+
+  Matrix matrix() const { return matrix_of(tensor); }
+
+  Tensor tensor;
+
+ private:
+  Buffer<char> memory_;
+};
+
+void copy(const Matrix& from, const Matrix& to);
+
+// Of two single rows.
+float dot(const Matrix& a, const Matrix& b);
+
+// Adds the single row `bias`, if present, to each row of the float32 `sums`.
+void add_bias(const Matrix& bias, const Matrix& sums);
+
+// Adds the rows of `from`, each times its factor if there are any, to the float32 row `sum`.
+void add_rows(const Matrix& from, const float* factors, float* sum);
+
+}  // namespace fk::FK_ISA

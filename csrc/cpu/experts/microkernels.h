@@ -1,0 +1,101 @@
+// The innermost loops of a product. Each keeps a small tile of the result in registers.
+#pragma once
+
+#include <utility>
+
+#include "cpu/experts/arithmetic.h"
+
+#define FK_UNROLL _Pragma("GCC unroll 16")
+
+namespace fk::FK_ISA {
+
+constexpr int kTileRows = 6, kTileVectors = kRegisters / 8, kTileColumns = kTileVectors * kLanes;
+
+// Calls body with `count`, from 1 to kHighest, as a compile-time constant.
+template <int kHighest, class Body>
+FK_INLINE void with_constant(int64_t count, Body&& body) {
+  if constexpr (kHighest > 1)
+    if (count < kHighest) return with_constant<kHighest - 1>(count, body);
+  body(std::integral_constant<int, kHighest>{});
+}
+
+// Word (i, step) is at words[i * stride + step * advance].
+struct LeftWords {
+  const float* words;
+  int64_t stride, advance;
+};
+
+// Word (step, j) is at words[step * advance + j], and whole vectors may be read.
+struct RightWords {
+  const float* words;
+  int64_t advance;
+};
+
+// c[i, j] (+)= the sum over steps of a(i, step) * b(step, j), for the first `columns` columns.
+template <class Arithmetic, int kRows, int kVectors>
+__attribute__((noinline)) void outer_products(const LeftWords& a, const RightWords& b,
+                                              int64_t steps, float* c, int64_t c_stride,
+                                              int64_t columns, bool add) {
+  Vec sums[kRows][kVectors];
+  FK_UNROLL for (int i = 0; i < kRows; ++i) {
+    FK_UNROLL for (int v = 0; v < kVectors; ++v) {
+      sums[i][v] = Vec{};
+      __builtin_prefetch(c + i * c_stride + v * kLanes, 1);
+    }
+  }
+  const float *left = a.words, *right = b.words;
+  for (int64_t step = 0; step < steps; ++step, left += a.advance, right += b.advance) {
+    Vec terms[kVectors];
+    FK_UNROLL for (int v = 0; v < kVectors; ++v) terms[v] = load(right + v * kLanes);
+    FK_UNROLL for (int i = 0; i < kRows; ++i) {
+      const Vec factor = Arithmetic::broadcast(left + i * a.stride);
+      FK_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[i][v] = Arithmetic::multiply_add(factor, terms[v], sums[i][v]);
+      }
+    }
+  }
+  FK_UNROLL for (int i = 0; i < kRows; ++i) {
+    FK_UNROLL for (int v = 0; v < kVectors; ++v) {
+      float* const place = c + i * c_stride + v * kLanes;
+      const int64_t n = v + 1 < kVectors ? kLanes : columns - v * kLanes;
+      store(place, add ? sums[i][v] + load(place, n) : sums[i][v], n);
+    }
+  }
+}
+
+// c[i, j] (+)= the dot product of a's row i and b's row j, for `columns` <= kTileVectors rows of b.
+// It streams b straight from memory, and asks for the rows that come next.
+template <class T, int kRows>
+__attribute__((noinline)) void dot_products(const LeftWords& a, const T* b, int64_t b_stride,
+                                            int64_t depth, float* c, int64_t c_stride,
+                                            int64_t columns, bool add) {
+  Vec sums[kRows][kTileVectors];
+  const T* right[kTileVectors];
+  FK_UNROLL for (int j = 0; j < kTileVectors; ++j) {
+    right[j] = b + std::min<int64_t>(j, columns - 1) * b_stride;
+    FK_UNROLL for (int i = 0; i < kRows; ++i) sums[i][j] = Vec{};
+  }
+  const auto accumulate = [&](int64_t start, int64_t n) __attribute__((always_inline)) {
+    Vec terms[kTileVectors];
+    FK_UNROLL for (int j = 0; j < kTileVectors; ++j) {
+      terms[j] = load(right[j] + start, n);
+      __builtin_prefetch(right[j] + start + kTileVectors * b_stride, 0, 2);
+    }
+    FK_UNROLL for (int i = 0; i < kRows; ++i) {
+      Vec factor = load(a.words + i * a.stride + start, n);
+#ifdef __AVX2__
+      asm("" : "+v"(factor));  // or the compiler loads it again for each product
+#endif
+      FK_UNROLL for (int j = 0; j < kTileVectors; ++j) sums[i][j] += factor * terms[j];
+    }
+  };
+  for_each_vector(depth, accumulate);
+  FK_UNROLL for (int i = 0; i < kRows; ++i) {
+    FK_UNROLL for (int j = 0; j < kTileVectors; ++j) {
+      if (j < columns)
+        c[i * c_stride + j] = reduce_sum(sums[i][j]) + (add ? c[i * c_stride + j] : 0);
+    }
+  }
+}
+
+}  // namespace fk::FK_ISA
