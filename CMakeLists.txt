@@ -3,7 +3,7 @@ set(CMAKE_BUILD_TYPE Release CACHE STRING "")
 project(fusemoe_kernels LANGUAGES CXX)
 
 option(FUSEMOE_CUDA "Build the CUDA routing kernels" OFF)
-option(FUSEMOE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(FUSEMOE_SANITIZE "Build with AddressSanitizer and UBSan" $ENV{FUSEMOE_SANITIZE})
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

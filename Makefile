@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test lint native
+.PHONY: demo test lint native bench bench-gpu report sanitize sanitize-gpu test-install
 
 demo: native
 	fusemoe-kernels train
@@ -14,6 +14,40 @@ lint: $(VENV)/installed
 	ruff check .
 	ruff format --check .
 	mypy
+
+# ARGS goes to pytest, as in `make bench ARGS="-k attention --eager"`.
+bench: native
+	pytest benchmarks --quiet --benchmark-columns=median,iqr,rounds $(ARGS)
+
+bench-gpu:
+	$(MAKE) bench ARGS="--record --minutes 7 $(ARGS)"
+
+report: native
+	python -m benchmarks.report
+
+KERNEL_TESTS := tests/attention tests/gate tests/routing tests/experts
+
+# In a copy of the sources, so that the ordinary build stays in place.
+sanitize: $(VENV)/installed
+	mkdir -p build/sanitize
+	cp -Rp CMakeLists.txt setup.py pyproject.toml README.md csrc python fusemoe_kernels tests \
+		build/sanitize
+	rm build/sanitize/fusemoe_kernels/*.so
+	cd build/sanitize && FUSEMOE_SANITIZE=ON FUSEMOE_CUDA=0 python setup.py --quiet build_ext --inplace
+	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+		pytest $(KERNEL_TESTS) --capture=sys -k "not triton and not cuda and not gpu and not compile" $(ARGS)
+
+# Without torch's caching allocator, each tensor is an allocation whose bounds the tool can see.
+sanitize-gpu: native
+	for tool in memcheck racecheck synccheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--target-processes application-only \
+			python -m pytest $(KERNEL_TESTS) -k "cuda and not assertion" $(ARGS) || exit; \
+	done
+
+test-install: $(VENV)/installed
+	pytest tests/install -m slow $(ARGS)
 
 NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc python -type f)
 

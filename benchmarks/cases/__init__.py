@@ -1,0 +1,1 @@
+"""What is timed: each module turns a named shape into a Case."""

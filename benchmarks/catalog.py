@@ -1,0 +1,102 @@
+"""Which cases a run covers: the named workloads, or sizes drawn from a seed."""
+
+import math
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.baselines import ATTENTION, MOE
+from benchmarks.cases import attention, moe
+from benchmarks.machine import DEVICE
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+MAIN_DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+FORWARD, BOTH = "forward", "forward+backward"
+
+
+class Entry(NamedTuple):
+    subject: str
+    workload: str
+    build: Callable
+    shape: tuple
+    dtype: torch.dtype = MAIN_DTYPE
+    direction: str = BOTH
+
+    def __str__(self):
+        name = f"{self.subject}-{self.workload}-{str(self.dtype)[6:]}-{self.direction}"
+        return name.replace(" ", "_")
+
+
+# subject: (builder, shapes by name, workloads). The first workload is also run forward alone and
+# in the other dtypes.
+SUBJECTS = {
+    "attention": (attention.attention, ATTENTION, ["physionet", "mimic", "long"]),
+    "gate": (moe.gate, MOE, ["small", "tutorial", "wide"]),
+    "routing": (moe.routing, MOE, ["small", "tokens", "tutorial", "large"]),
+    "experts": (moe.experts, MOE, ["small", "tokens", "tutorial", "wide", "large"]),
+    "L1 gate": (moe.gate_l1, MOE, ["small", "tutorial"]),
+    "attention with dropout": (attention.attention_with_dropout, ATTENTION, ["mimic", "physionet"]),
+    "grouped_linear": (moe.grouped_linear, MOE, ["small"]),
+    "log mixture": (moe.log_mixture, MOE, ["small", "wide"]),
+}
+if DEVICE == "cuda" and moe.HAS_LIGER:
+    SUBJECTS["SwiGLU experts"] = (moe.swiglu_experts, MOE, ["small", "tutorial", "large"])
+
+
+def named_workloads():
+    """The most telling first, since a run with a time limit drops the last."""
+    by_subject = [
+        [Entry(subject, name, build, shapes[name]) for name in names]
+        for subject, (build, shapes, names) in SUBJECTS.items()
+    ]
+    firsts = [entries[0] for entries in by_subject]
+    return [
+        *firsts,
+        *(entry for entries in by_subject for entry in entries[1:]),
+        *(entry._replace(direction=FORWARD) for entry in firsts),
+        *(entry._replace(dtype=t) for t in DTYPES if t != MAIN_DTYPE for entry in firsts),
+    ]
+
+
+def sweep(seed, count):
+    """Sizes that nobody tuned to. Every fifth is inference on one sample."""
+    draw = random.Random(seed)
+    subjects = ["attention", "experts", "gate", "attention", "routing", "experts", "L1 gate"]
+    entries = []
+    for i in range(count):
+        subject, alone = subjects[i % len(subjects)], i % 5 == 4
+        shape = (_attention_shape if subject == "attention" else _moe_shape)(draw, alone)
+        name = "x".join(map(str, shape))
+        entries.append(
+            Entry(subject, name, SUBJECTS[subject][0], shape, direction=FORWARD if alone else BOTH)
+        )
+    return entries
+
+
+def _log_uniform(draw, lowest, highest):
+    return round(math.exp(draw.uniform(math.log(lowest), math.log(highest))))
+
+
+def _attention_shape(draw, alone):
+    while True:
+        batch = 1 if alone else _log_uniform(draw, 1, 512)
+        heads, queries = _log_uniform(draw, 1, 8), _log_uniform(draw, 4, 256)
+        keys, channels = _log_uniform(draw, 5, 16_000), _log_uniform(draw, 1, 1024)
+        head_dim, fill = _log_uniform(draw, 4, 128), round(draw.uniform(0.3, 1), 1)
+        rows = batch * heads * (queries + keys)
+        if max(batch * heads * queries * keys, rows * max(channels, head_dim)) < 3e7:
+            return batch, heads, queries, keys, head_dim, channels, fill
+
+
+def _moe_shape(draw, alone):
+    while True:
+        tokens = (1 if alone else _log_uniform(draw, 1, 512)) * _log_uniform(draw, 1, 256)
+        width, hidden = _log_uniform(draw, 16, 2048), _log_uniform(draw, 16, 2048)
+        experts = _log_uniform(draw, 2, 256)
+        k, skew = min(experts, draw.choice([2, 2, 3, 4, 8])), draw.choice([0, 0, 1, 2])
+        # The last bound is for the padded rival, with every token at one expert.
+        fits = tokens * experts * max(width, hidden) < 2e8
+        if tokens * k * width * hidden < 3e9 and experts * width * hidden < 3e7 and fits:
+            return tokens, width, hidden, experts, k, skew

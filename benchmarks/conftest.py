@@ -1,0 +1,44 @@
+"""The options of a benchmark run, its summary, and its result file."""
+
+import time
+
+import pytest
+
+from benchmarks import catalog, results
+
+STARTED = time.monotonic()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sweep", type=int, metavar="SEED", help="sizes drawn from this seed")
+    parser.addoption("--cases", type=int, default=35, help="how many sizes a sweep draws")
+    parser.addoption("--eager", action="store_true", help="leave out the compiled rivals")
+    parser.addoption("--minutes", type=float, help="start no case after this long")
+    parser.addoption("--record", action="store_true", help="update benchmarks/results")
+
+
+def pytest_configure(config):
+    config.result_rows = []
+
+
+def pytest_generate_tests(metafunc):
+    seed, count = map(metafunc.config.getoption, ("sweep", "cases"))
+    entries = catalog.named_workloads() if seed is None else catalog.sweep(seed, count)
+    metafunc.parametrize("entry", entries, ids=str)
+
+
+def pytest_runtest_setup(item):
+    minutes = item.config.getoption("minutes")
+    if minutes and time.monotonic() - STARTED > 60 * minutes:
+        pytest.skip("out of time")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not config.result_rows:
+        return
+    terminalreporter.section("against the fastest rival")
+    terminalreporter.line(results.table(results.races(config.result_rows)))
+    if config.getoption("record"):
+        terminalreporter.line(
+            f"recorded in {results.record(config.result_rows, config.getoption('sweep'))}"
+        )
