@@ -1,0 +1,254 @@
+"""Stand-ins for the layers of FuseMoE's research code (aaronhan223/FuseMoE)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusemoe_kernels.compat.attention import ProjectedAttention
+from fusemoe_kernels.compat.experts import RowExperts
+from fusemoe_kernels.compat.routers import GATINGS, Routers, supply_unsaved_routers
+from fusemoe_kernels.compat.state import State
+from fusemoe_kernels.ops.routing.functions import combine, combine_log_mixture, route
+from fusemoe_kernels.runtime.autograd import sum_dtype
+from fusemoe_kernels.runtime.checks import (
+    check_choice,
+    check_int,
+    check_number,
+    check_same,
+    check_tensor,
+)
+
+__all__ = ["HierarchicalMoE", "MoE", "MoEConfig", "multiTimeAttention"]
+
+
+class multiTimeAttention(ProjectedAttention):
+    """FuseMoE's class of this name, on `mtand_attention`."""
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None = None,
+        dropout: float | None = 0.1,
+    ) -> Tensor:
+        """Attend from query [B or 1, Lq, embed_time] to key [B or 1, Lk, embed_time].
+
+        `value` is [B, Lk, input_dim], and `mask` the same or [B, Lk]. Gives [B, Lq, nhidden].
+        `dropout` is the probability of dropping an attention weight in training mode.
+        """
+        if dropout is not None:
+            check_number("dropout", dropout, 0, 1)
+        return self._attend(query, key, value, mask, dropout if dropout and self.training else 0.0)
+
+
+class MoEConfig:
+    """The settings of `MoE` and `HierarchicalMoE`. Other keywords just become attributes."""
+
+    def __init__(
+        self,
+        num_experts: int | Sequence[int],
+        moe_input_size: int,
+        moe_hidden_size: int,
+        moe_output_size: int,
+        router_type: str,
+        gating: str | Sequence[str] = "softmax",
+        num_modalities: int = 1,
+        vocab_size: int = 100,
+        num_tasks: int = 2,
+        top_k: int | Sequence[int] = 4,
+        disjoint_top_k: int = 2,
+        noisy_gating: bool = True,
+        *,
+        dropout: float = 0.1,
+        hidden_act: str = "gelu",
+        **others: Any,
+    ) -> None:
+        self.num_experts, self.router_type, self.gating = num_experts, router_type, gating
+        self.moe_input_size, self.moe_output_size = moe_input_size, moe_output_size
+        self.moe_hidden_size, self.hidden_act, self.dropout = moe_hidden_size, hidden_act, dropout
+        self.num_modalities, self.vocab_size, self.num_tasks = num_modalities, vocab_size, num_tasks
+        self.top_k, self.disjoint_top_k, self.noisy_gating = top_k, disjoint_top_k, noisy_gating
+        vars(self).update(others)
+
+    def __repr__(self) -> str:
+        return f"MoEConfig({', '.join(f'{key}={value!r}' for key, value in vars(self).items())})"
+
+
+class _Mixture(nn.Module):
+    """The attributes, buffers and experts that both originals have."""
+
+    def _set_up(self, config: Any, expert_lists: Sequence[int], width: int) -> None:
+        self.noisy_gating, self.gating = config.noisy_gating, config.gating
+        self.num_experts, self.k = config.num_experts, config.top_k
+        self.input_size, self.output_size = config.moe_input_size, config.moe_output_size
+        self.hidden_size = config.moe_hidden_size
+        self.router_type, self.num_modalities = config.router_type, config.num_modalities
+        self.experts = RowExperts(
+            expert_lists,
+            width,
+            self.hidden_size,
+            self.output_size,
+            config.hidden_act,
+            config.dropout,
+        )
+        # The standard normal of the load estimate. They are only here for checkpoints.
+        self.register_buffer("mean", torch.zeros(1))
+        self.register_buffer("std", torch.ones(1))
+
+    def extra_repr(self) -> str:
+        return (
+            f"router_type={self.router_type!r}, gating={self.gating!r}, k={self.k}, "
+            f"noisy_gating={self.noisy_gating}"
+        )
+
+    def _is_noisy(self, train: bool) -> bool:
+        return bool(self.noisy_gating and train and self.training)
+
+    def _joined(self, x: Tensor | Sequence[Tensor]) -> Tensor:
+        if isinstance(x, Sequence):
+            _check_modalities(x)
+            x = torch.cat(list(x), 1)
+        check_tensor("x", x, "B, moe_input_size")
+        check_same("width", "x", x.shape[1], "moe_input_size", self.input_size)
+        return x
+
+
+class MoE(_Mixture, Routers):
+    """FuseMoE's sparse mixture, with "joint", "permod" or "disjoint" routers.
+
+    `config` is a `MoEConfig`, ours or the original. All modalities share one gate launch, one
+    routing plan and one pass through the experts.
+    """
+
+    piece_key = "{name}.{router}"
+
+    def __init__(self, config: Any) -> None:
+        _check_sizes(config)
+        check_choice("router_type", config.router_type, ("joint", "permod", "disjoint"))
+        check_choice("gating", config.gating, GATINGS)
+        check_int("num_experts", config.num_experts, 1)
+        stack: tuple[int, ...] = ()
+        width, count = config.moe_input_size, config.num_experts
+        if config.router_type != "joint":
+            check_int("num_modalities", config.num_modalities, 1, width)
+            stack, width = (config.num_modalities,), width // config.num_modalities
+        if config.router_type == "disjoint":
+            check_int("num_experts", count, config.num_modalities)
+            count //= config.num_modalities
+            check_int("disjoint_top_k", config.disjoint_top_k, 1, count)
+        else:
+            check_int("top_k", config.top_k, 1, count)
+        super().__init__(*stack, width, count)
+        self._set_up(
+            config, (*stack, count) if config.router_type == "disjoint" else (count,), width
+        )
+        self.disjoint_k = config.disjoint_top_k
+
+    def forward(
+        self,
+        x: Tensor | Sequence[Tensor],
+        train: bool = True,
+        loss_coef: float = 1e-2,
+        modalities: object = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The log of the mixture [B, moe_output_size], summed over routers, and the balance loss.
+
+        `x` is a list of one [B, D] tensor for each modality; with "joint", also their
+        concatenation. Noise needs both `train` and training mode. `modalities` is ignored.
+        """
+        joint, disjoint = self.router_type == "joint", self.router_type == "disjoint"
+        x = self._joined(x) if joint else self._stacked(x)
+        k = self.disjoint_k if disjoint else self.k
+        gating, aux = self.choose(x, k, self.gating, self._is_noisy(train), loss_coef)
+        indices = gating.indices
+        if disjoint:
+            firsts = torch.arange(0, self.experts.count, self.experts.shape[1], device=x.device)
+            indices = indices + firsts[:, None, None]
+        plan = route(indices.flatten(0, -2), self.experts.count)
+        rows = self.experts(x.flatten(0, -2), plan)
+        y = combine_log_mixture(rows, gating.weights.flatten(0, -2), plan)
+        return y if joint else y.unflatten(0, x.shape[:2]).sum(0), aux
+
+    def _stacked(self, x: Tensor | Sequence[Tensor]) -> Tensor:
+        if isinstance(x, Sequence):
+            _check_modalities(x)
+            for m, part in enumerate(x):
+                check_same("width", f"x[{m}]", part.shape[1], "a router", self.w_gate.shape[1])
+            x = torch.stack(list(x))
+        check_tensor("x", x, "num_modalities, B, D")
+        check_same("number of modalities", "x", x.shape[0], "the layer", self.num_modalities)
+        return x
+
+    def _load_from_state_dict(self, state_dict: State, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        if self.router_type != "joint":
+            supply_unsaved_routers(state_dict, prefix, {"": self}, rest[-1])
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class HierarchicalMoE(_Mixture):
+    """FuseMoE's two-level mixture. `num_experts`, `top_k` and `gating` are (outer, inner) pairs."""
+
+    def __init__(self, config: Any) -> None:
+        _check_sizes(config)
+        for name in ("num_experts", "top_k", "gating"):
+            pair = getattr(config, name)
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise TypeError(f"{name} must be a pair (outer, inner), got {pair!r}")
+        for count, k, gating in zip(config.num_experts, config.top_k, config.gating, strict=True):
+            check_int("num_experts", count, 1)
+            check_int("top_k", k, 1, count)
+            check_choice("gating", gating, GATINGS)
+        super().__init__()
+        (groups, count), width = config.num_experts, config.moe_input_size
+        self._set_up(config, (groups, count), width)
+        self.outer = Routers(width, groups)
+        self.inner = Routers(groups, width, count)
+
+    def forward(
+        self,
+        x: Tensor | Sequence[Tensor],
+        train: bool = True,
+        loss_coef: float = 1e-2,
+        modalities: object = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The weighted sum of the experts' log-softmax [B, moe_output_size], and the balance loss.
+
+        `x` is [B, moe_input_size], or a list to concatenate. `modalities` is ignored.
+        """
+        x = self._joined(x)
+        (groups, count), noisy = self.experts.shape, self._is_noisy(train)
+        outer, outer_loss = self.outer.choose(x, self.k[0], self.gating[0], noisy, loss_coef)
+        # Every group's router sees every row, with those that went elsewhere masked.
+        members = outer.indices == torch.arange(groups, device=x.device)[:, None, None]
+        copies, inner_coef = x.expand(groups, -1, -1), loss_coef / groups
+        inner, inner_loss = self.inner.choose(
+            copies, self.k[1], self.gating[1], noisy, inner_coef, members.any(2)
+        )
+        chosen = outer.indices[..., None].expand(-1, -1, self.k[1])  # [B, outer k, inner k]
+        indices = chosen * count + inner.indices.transpose(0, 1).gather(1, chosen)
+        weights = outer.weights[..., None] * inner.weights.transpose(0, 1).gather(1, chosen)
+        plan = route(indices.flatten(1), self.experts.count)
+        rows = self.experts(x, plan)
+        logs = rows.log_softmax(1, dtype=sum_dtype(rows))
+        return combine(logs, weights.flatten(1), plan), outer_loss + inner_loss
+
+    def _load_from_state_dict(self, state_dict: State, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        routers = {"outer.": self.outer, "inner.": self.inner}
+        supply_unsaved_routers(state_dict, prefix, routers, rest[-1])
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _check_sizes(config: Any) -> None:
+    for name in ("moe_input_size", "moe_hidden_size", "moe_output_size"):
+        check_int(name, getattr(config, name), 1)
+
+
+def _check_modalities(x: Sequence[Tensor]) -> None:
+    if not x:
+        raise ValueError("x must hold a tensor for each modality, got an empty list")
+    for m, part in enumerate(x):
+        check_tensor(f"x[{m}]", part, "B, D")
+        check_same("batch size", f"x[{m}]", part.shape[0], "x[0]", x[0].shape[0])

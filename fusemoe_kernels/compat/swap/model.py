@@ -1,0 +1,80 @@
+"""The walk over a user's model."""
+
+import gc
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fusemoe_kernels.compat.swap.optimizers import retire
+from fusemoe_kernels.compat.swap.probe import probe
+from fusemoe_kernels.compat.swap.recipes import NOT_SWAPPED, RECIPES
+from fusemoe_kernels.compat.swap.report import LeftAlone, Report
+from fusemoe_kernels.compat.swap.structure import check_structure, count_uses
+from fusemoe_kernels.compat.swap.transplant import transplant
+
+
+def accelerate(model: nn.Module) -> Report:
+    """Turn each layer of FuseMoE, mTAN or the FuseMoE tutorial in `model` into its stand-in.
+
+    Layers change in place, so references to them and hooks on them stay valid, and `model` may be
+    such a layer itself. A layer is swapped only if it has the original's name and structure, and
+    gives the stand-in's outputs and gradients on a small probe. The report says what was left.
+
+    Call this before making the optimiser, and before wrapping the model in DDP or FSDP.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    _refuse_distributed(model)
+    uses = count_uses(model)
+    report = Report()
+    for name, module in [(n, m) for n, m in model.named_modules() if _original_name(type(m))]:
+        kind = type(module)
+        try:
+            if kind.__module__.startswith("fusemoe_kernels."):
+                raise LeftAlone("it is a stand-in already")
+            if (original := _original_name(kind)) != kind.__name__:
+                raise LeftAlone(f"{kind.__name__} is a subclass of {original}")
+            if original in NOT_SWAPPED:
+                raise LeftAlone(NOT_SWAPPED[original])
+            recipe = RECIPES[original]
+            with torch.inference_mode(False):
+                stand_in = recipe.build(module)
+                check_structure(module, stand_in, recipe.called, uses)
+                probe(module, recipe)
+                retire(transplant(module, stand_in), repr(name) if name else "the model")
+        except LeftAlone as reason:
+            report.left_alone[name] = str(reason)
+        else:
+            family = type(module).__module__.split(".")[2]
+            report.swapped[name] = f"compat.{family}.{original}"
+    return report
+
+
+def _original_name(kind: type) -> str | None:
+    """The original that this class, or a base of it, is named after."""
+    for base in kind.__mro__:
+        if base.__module__.startswith("fusemoe_kernels.nn."):
+            return None
+        if base.__name__ in RECIPES or base.__name__ in NOT_SWAPPED:
+            return base.__name__
+    return None
+
+
+def _refuse_distributed(model: nn.Module) -> None:
+    """These wrappers keep their own record of the parameters, which a swap would leave stale."""
+    modules = set(model.modules())
+    wrappers = [m for m in modules if isinstance(m, DistributedDataParallel)]
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        # Nothing on `ddp.module` points back to its wrapper.
+        wrappers = [x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel)]
+    if any(modules.intersection(wrapper.modules()) for wrapper in wrappers):
+        wrapper_name = "DistributedDataParallel"
+    elif any(getattr(m, "_is_fsdp_managed_module", False) for m in modules):
+        wrapper_name = "FSDP"
+    else:
+        return
+    raise ValueError(
+        f"model must not be wrapped yet, got one under {wrapper_name}; "
+        "call fk.accelerate(model) first, and wrap it afterwards"
+    )

@@ -1,0 +1,162 @@
+"""The calls on which an original and its stand-in must agree."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fusemoe_kernels.compat import mtan
+from fusemoe_kernels.compat.experts import ACTIVATIONS
+
+Draw = Callable[..., Tensor]  # draw(*shape): random numbers that leave torch's generator alone
+
+
+class Trial(NamedTuple):
+    """`old(*inputs)` must agree with one of `new`. Both modules are in mode `training`."""
+
+    what: str
+    training: bool
+    inputs: list[Tensor]
+    old: Callable[..., Any]
+    new: list[Callable[..., Any]]
+    original_may_raise: bool = False
+
+
+class Repeatable(TorchFunctionMode):
+    """Takes the chance out of dropout, noise and ties, so that training mode can be compared."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.draws = 0
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.dropout:
+            return marked_as_dropped(args[0], kwargs["p"]) if kwargs["training"] else args[0]
+        if func in (torch.topk, Tensor.topk):
+            return _topk_with_ties_in_order(*args, **kwargs)
+        result = func(*args, **kwargs)
+        return self._noise(result) if func in (torch.randn, torch.randn_like) else result
+
+    def _noise(self, like: Tensor) -> Tensor:
+        """After the first draw all rows are alike: the two hierarchical layers draw other rows."""
+        shape = like.shape[-1:] if self.draws else like.shape
+        self.draws += 1
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(1), device="cpu")
+        return noise.to(like).expand_as(like).clone()
+
+
+def marked_as_dropped(x: Tensor, probability: float) -> Tensor:
+    """Stands for dropout. Its rate, its place and the last axis that it sees all show."""
+    return x * (1 + probability * torch.linspace(1, 2, x.shape[-1], dtype=x.dtype, device=x.device))
+
+
+def attention(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
+    query, key = draw(3, 5, new.embed_time), draw(3, 13, new.embed_time)
+    value, observed = draw(3, 13, new.dim), (draw(3, 13, new.dim) > 0).float()
+    observed[0, :, 0] = 0
+    of_mtan = isinstance(new, mtan.multiTimeAttention)
+    steps = observed[..., :1].long() if of_mtan else observed[..., 0].long()
+
+    def trial(
+        what: str, training: bool, inputs: list[Tensor], mask: Any, p: float, **given: Any
+    ) -> Trial:
+        def expected(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            return new(query, key, marked_as_dropped(value, p), mask, None)
+
+        return Trial(what, training, inputs, lambda *x: old(*x, mask, **given), [expected])
+
+    encoding, decoding = [query[:1], key, value], [query, key[:1], value]
+    for training in (False, True):
+        default = 0.1 if training and not of_mtan else 0.0
+        yield trial("with a mask for each channel", training, encoding, observed, default)
+        yield trial("with a mask for each step", training, encoding, steps, default)
+        yield trial("with a shared key and no mask", training, decoding, None, default)
+        dropout = nn.Dropout(0.25).train(training) if of_mtan else 0.25
+        yield trial("with dropout", training, encoding, observed, 0.25 * training, dropout=dropout)
+
+
+def mixture(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
+    joint = hasattr(new, "outer") or new.router_type == "joint"
+    if joint:
+        inputs = list(draw(32, new.input_size).tensor_split(new.num_modalities, 1))
+    else:
+        inputs = [draw(32, new.w_gate.shape[1]) for _ in range(new.num_modalities)]
+
+    def call(module: Any, *x: Tensor, noisy: bool = True, **given: Any) -> Any:
+        before, module.noisy_gating = module.noisy_gating, noisy
+        try:
+            return module(list(x), **given)
+        finally:
+            module.noisy_gating = before
+
+    def with_noise_left_on(*x: Tensor) -> Any:
+        new.train().experts.eval()
+        return call(new, *x)
+
+    def trial(what: str, training: bool, may_raise: bool = False, **given: Any) -> Trial:
+        old_call, new_call = (functools.partial(call, m, **given) for m in (old, new))
+        return Trial(what, training, inputs, old_call, [new_call], may_raise)
+
+    yield trial("with its balance loss", True, loss_coef=1.0)
+    if "modalities" in inspect.signature(old.forward).parameters:
+        yield trial("with modalities", True, modalities=[f"m{m}" for m in range(len(inputs))])
+    in_eval = trial("with default arguments", False)
+    yield in_eval._replace(new=[with_noise_left_on, *in_eval.new])  # a user may have mended that
+    for training in (False, True):
+        yield trial("with train=False", training, may_raise=True, train=False)
+    if not new.noisy_gating:
+        yield trial("without noise", True, may_raise=True, noisy=False, loss_coef=1.0)
+    activation = next(part.activation for part in old.experts.modules() if hasattr(part, "fc1"))
+    far = 20 * draw(64, 1)  # where clipping shows
+    expected = ACTIVATIONS[new.experts.hidden_act]
+    yield Trial("of the activation", True, [far], lambda x: activation(x.clone()), [expected])
+
+
+def gate(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
+    x = draw(32, new.hidden_dim) * min(new.temperature, 1)
+    with torch.no_grad():  # however low the temperature, keep the softmax from saturating
+        for module in (old, new):
+            module.expert_embeddings *= min(new.temperature, 1)
+    for training in (False, True):
+        yield Trial("on random tokens", training, [x], old, [new])
+
+
+def separated_layer(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
+    names = ("first", "second")
+    for name in names:
+        embeddings = draw(new.num_experts, new.hidden_dim)
+        for module in (old, new):
+            module.add_modal_router(name)
+            module.modal_routers[name].expert_embeddings = nn.Parameter(embeddings.clone())
+    inputs = [draw(2, 8, new.hidden_dim) for _ in names]
+
+    def call(module: Any, *x: Tensor) -> Tensor:
+        return module(dict(zip(names, x, strict=True)))
+
+    for training in (False, True):
+        old_call, new_call = (functools.partial(call, module) for module in (old, new))
+        yield Trial("on two modalities", training, inputs, old_call, [new_call])
+
+
+def encoder(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
+    inputs = [draw(2, 7, new.input_dim), draw(2, 7, 1)]
+    mask = draw(2, 7) > 0
+    mask[:, 0], mask[0, 1] = True, False
+    for training in (False, True):
+        old_call, new_call = (lambda *x, m=module: m(*x, mask) for module in (old, new))
+        yield Trial("on padded series", training, inputs, old_call, [new_call])
+
+
+def _topk_with_ties_in_order(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    ordered = input.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk([x.narrow(dim, 0, k) for x in ordered])

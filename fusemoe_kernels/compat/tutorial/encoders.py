@@ -1,0 +1,136 @@
+"""The tutorial's encoders of irregular series."""
+
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusemoe_kernels.runtime.checks import check_int, check_same, check_tensor
+
+NUM_QUERY_TIMES = 16
+NUM_HEADS = 4
+
+ModalData = Mapping[str, tuple[Tensor, Tensor, Tensor, Tensor]]
+
+
+class IrregularTimeEncoder(nn.Module):
+    """Ordinary attention from 16 even times on [0, 1] to the steps of a series.
+
+    Each of the `num_embeddings` time embeddings makes a query of every such time, and a key and
+    value of every step.
+    """
+
+    def __init__(
+        self, input_dim: int, hidden_dim: int, output_dim: int, num_embeddings: int = 8
+    ) -> None:
+        super().__init__()
+        check_int("input_dim", input_dim, 1)
+        check_int("hidden_dim", hidden_dim, 1)
+        check_int("output_dim", output_dim, 1)
+        check_int("num_embeddings", num_embeddings, 1)
+        if hidden_dim % NUM_HEADS:
+            raise ValueError(f"hidden_dim must be a multiple of {NUM_HEADS}, got {hidden_dim}")
+        self.input_dim, self.hidden_dim, self.output_dim = input_dim, hidden_dim, output_dim
+        self.num_embeddings = num_embeddings
+        self.time_embeddings = nn.ModuleList(
+            nn.Linear(1, hidden_dim) for _ in range(num_embeddings)
+        )
+        self.value_proj = nn.Linear(input_dim, hidden_dim)
+        self.attn = nn.MultiheadAttention(hidden_dim, NUM_HEADS, batch_first=True)
+        self.output_proj = nn.Linear(hidden_dim, output_dim)
+
+    def forward(self, values: Tensor, times: Tensor, mask: Tensor) -> Tensor:
+        """Encode values [B, L, input_dim] at times [B, L, 1] as [B, 16, output_dim].
+
+        `mask` [B, L] is non-zero at real steps. The others may hold anything.
+        """
+        check_tensor("values", values, "B, L, input_dim")
+        check_tensor("times", times, "B, L, 1")
+        check_tensor("mask", mask, "B, L", None)
+        check_same("width", "values", values.shape[2], "the layer", self.input_dim)
+        check_same("shape", "times", times.shape, "values' [B, L, 1]", (*values.shape[:2], 1))
+        check_same("shape", "mask", mask.shape, "values' [B, L]", values.shape[:2])
+        real = mask != 0
+        values, times = (torch.where(real[..., None], x, 0) for x in (values, times))
+        queries, keys, carried = (self._split_heads(x) for x in self._project(values, times))
+
+        # A sample with no steps attends to its padding, and the result is then dropped.
+        present = real.any(1, keepdim=True)
+        visible = (real | ~present)[..., None].expand(-1, -1, self.num_embeddings).flatten(1)
+        attended = F.scaled_dot_product_attention(
+            queries.expand(values.shape[0], -1, -1, -1),
+            keys,
+            carried,
+            visible[:, None, None],
+            self.attn.dropout if self.attn.training else 0.0,
+        )
+        attended = attended.unflatten(2, (NUM_QUERY_TIMES, self.num_embeddings)).mean(3)
+        attended = torch.where(present[..., None], attended.transpose(1, 2).flatten(2), 0)
+        return self.output_proj(self.attn.out_proj(attended))
+
+    def _project(self, values: Tensor, times: Tensor) -> list[Tensor]:
+        """Queries [1, 16, J, H], keys and values [B, L, J, H], for J embeddings of width H.
+
+        The projections are linear, so they are applied to each step and to each embedding, and
+        not to the J times as many sums of the two.
+        """
+        embeddings = cast(Sequence[nn.Linear], self.time_embeddings)
+        weight, bias, width = self.attn.in_proj_weight, self.attn.in_proj_bias, self.hidden_dim
+        slopes = F.linear(torch.stack([e.weight[:, 0] for e in embeddings]), weight).split(width, 1)
+        offsets = F.linear(torch.stack([e.bias for e in embeddings]), weight, bias).split(width, 1)
+        steps = F.linear(self.value_proj(values), weight[width:])[:, :, None].split(width, 3)
+        grid = torch.linspace(0, 1, NUM_QUERY_TIMES, device=times.device, dtype=times.dtype)
+        times = times[..., None]
+        return [
+            torch.addcmul(offsets[0], grid[None, :, None, None], slopes[0]),
+            torch.addcmul(steps[0] + offsets[1], times, slopes[1]),
+            torch.addcmul(steps[1] + offsets[2], times, slopes[2]),
+        ]
+
+    def _split_heads(self, x: Tensor) -> Tensor:
+        heads = (self.attn.num_heads, self.attn.head_dim)
+        return x.flatten(1, 2).unflatten(2, heads).transpose(1, 2)
+
+
+class MultimodalEncoderWithMissing(nn.Module):
+    """Encodes each modality, with a learned embedding in place of an absent one."""
+
+    def __init__(
+        self,
+        modal_encoders: Mapping[str, nn.Module],
+        modal_dims: Mapping[str, int],
+        hidden_dim: int,
+    ) -> None:
+        super().__init__()
+        check_int("hidden_dim", hidden_dim, 1)
+        _check_names("modal_dims", modal_dims, list(modal_encoders))
+        self.hidden_dim = hidden_dim
+        self.modal_encoders = nn.ModuleDict(modal_encoders)
+        self.modal_projs = nn.ModuleDict(
+            {name: nn.Linear(modal_dims[name], hidden_dim) for name in modal_encoders}
+        )
+        self.missing_embedding = nn.ParameterDict(
+            {name: nn.Parameter(0.02 * torch.randn(1, 1, hidden_dim)) for name in modal_encoders}
+        )
+
+    def forward(self, modal_data: ModalData) -> dict[str, Tensor]:
+        """{name: (values, times, mask, is_present [B])} -> {name: [B, 16, hidden_dim]}."""
+        _check_names("modal_data", modal_data, list(self.modal_encoders))
+        encoded = {}
+        for name, encoder in self.modal_encoders.items():
+            values, times, mask, is_present = modal_data[name]
+            check_tensor("is_present", is_present, "B", None)
+            check_same("batch size", "is_present", is_present.shape[0], "values", values.shape[0])
+            present = is_present[:, None, None] != 0
+            # What an absent sample holds must not reach the encoder's gradients.
+            values, times = (torch.where(present, x, 0) for x in (values, times))
+            found = self.modal_projs[name](encoder(values, times, mask))
+            encoded[name] = torch.where(present, found, self.missing_embedding[name])
+        return encoded
+
+
+def _check_names(argument: str, given: Mapping[str, object], names: list[str]) -> None:
+    if any(name not in given for name in names):
+        raise ValueError(f"{argument} must have every modality of {names}, got {list(given)}")

@@ -1,0 +1,84 @@
+"""The stand-ins, and the modules that they are timed against, give the research code's numbers."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from tests.compat.cases import ORIGINALS, STAND_INS, golden, gradients_by_key, moved
+from tests.support.targets import CPU, REFERENCE, TRITON, on_targets
+
+ENCODER = "tutorial/IrregularTimeEncoder/padded"
+
+
+def build(name, families):
+    family, class_name, _ = name.split("/")
+    module, init = families[family], golden()[name]["init"]
+    if class_name in ("MoE", "HierarchicalMoE"):
+        return getattr(module, class_name)(module.MoEConfig(**init))
+    return getattr(module, class_name)(**init)
+
+
+def check(layer, case, device="cpu", **overrides):
+    args = moved(case["args"], device)
+    layer.to(device).train(case["training"])
+    torch.manual_seed(case["seed"])
+    outputs = tree_leaves(layer(*args, **case["kwargs"] | overrides))[: len(case["outputs"])]
+    torch.autograd.backward(outputs, moved(list(case["output_grads"]), device))
+    inputs = [x for x in tree_leaves(args) if x.requires_grad]
+    gradients = gradients_by_key(layer)
+    for name in ("w_gate", "w_noise"):
+        for m, weight in enumerate(vars(layer).get(name, [])):
+            gradients[f"{name}.{m}"] = weight.grad
+
+    def assert_close(found, expected):
+        # Both sides are float32, and some gradients are 0 but for rounding.
+        torch.testing.assert_close(found, expected, rtol=2e-5, atol=2e-5, check_device=False)
+
+    assert_close(outputs, list(case["outputs"]))
+    assert_close([x.grad for x in inputs], list(case["input_grads"]))
+    assert_close({key: gradients[key] for key in case["state_grads"]}, dict(case["state_grads"]))
+
+
+@pytest.fixture
+def noise_from_the_cpu(monkeypatch):
+    """The golden values were drawn by the CPU's generator."""
+    randn = torch.randn
+    monkeypatch.setattr(torch, "randn", lambda shape, dtype, device: randn(shape).to(device, dtype))
+
+
+@on_targets(REFERENCE + CPU + TRITON)
+@pytest.mark.parametrize("name", [name for name in golden() if name != ENCODER])
+def test_stand_in(name, target, request):
+    layer = build(name, STAND_INS)
+    if "Hierarchical" in name:
+        with pytest.warns(UserWarning, match="no permod, disjoint or hierarchical routers"):
+            layer.load_state_dict(golden()[name]["state"])
+    else:
+        layer.load_state_dict(golden()[name]["state"])
+    if target.device != "cpu":
+        request.getfixturevalue("noise_from_the_cpu")
+    check(layer, golden()[name], target.device)
+
+
+def test_the_encoder_which_needs_no_kernel_of_ours():
+    layer = build(ENCODER, STAND_INS)
+    layer.load_state_dict(golden()[ENCODER]["state"])
+    check(layer, golden()[ENCODER])
+
+
+@pytest.mark.parametrize("name", golden())
+def test_original(name, monkeypatch):
+    layer, case = build(name, ORIGINALS), golden()[name]
+    state = dict(case["state"])
+    for key in case["state"]:
+        holder, _, rest = key.partition(".")
+        if holder == "modal_routers":
+            layer.add_modal_router(rest.partition(".")[0])
+        elif holder in ("w_gate", "w_noise") and rest:
+            getattr(layer, holder)[int(rest)].data = state.pop(key)
+    layer.load_state_dict(state)
+    if case["kwargs"].get("train", True):
+        check(layer, case)
+    else:  # which it cannot run, but noise of 0 comes to the same
+        monkeypatch.setattr(torch, "randn_like", torch.zeros_like)
+        check(layer, case, train=True)
