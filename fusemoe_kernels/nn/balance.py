@@ -1,0 +1,53 @@
+"""The auxiliary loss of a layer."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from fusemoe_kernels.nn.gates import Noise
+from fusemoe_kernels.ops.gate.functions import balance_loss
+from fusemoe_kernels.ops.gate.gating import Gating
+from fusemoe_kernels.runtime.checks import check_choice, check_number
+
+Balance = str | Mapping[str, float] | None
+
+LOSSES = ("cv2", "switch", "usage", "cv", "entropy")
+
+
+def balance_terms(balance: Balance, *, compares_modalities: bool) -> dict[str, float]:
+    """A layer's `balance` argument, as each loss's weight."""
+    if balance is None:
+        return {}
+    terms = balance if isinstance(balance, Mapping) else {balance: 1.0}
+    for kind, weight in terms.items():
+        check_choice("balance", kind, LOSSES)
+        check_number(f"balance[{kind!r}]", weight)
+    if "entropy" in terms and not compares_modalities:
+        raise ValueError(
+            'balance="entropy" compares modalities that share a pool: '
+            'it needs a MultimodalMoE with router "joint" or "permod"'
+        )
+    return dict(terms)
+
+
+def auxiliary_loss(
+    gating: Gating,
+    noise: Noise | None,
+    terms: Mapping[str, float],
+    coef: float,
+    routers: int = 1,
+    modalities: int = 1,
+) -> Tensor:
+    """The weighted sum of `terms`. Tokens come in equal runs, for each router or modality."""
+    values, scale = (None, None) if noise is None else noise
+    total = None
+    for kind, weight in terms.items():
+        if kind == "cv2":
+            loss = balance_loss(
+                gating, kind, groups=routers, coef=coef * weight, noise=values, noise_scale=scale
+            )
+        else:
+            groups = modalities if kind == "entropy" else routers
+            loss = balance_loss(gating, kind, groups=groups, coef=coef * weight)
+        total = loss if total is None else total + loss
+    return gating.logits.new_zeros(()) if total is None else total

@@ -1,0 +1,127 @@
+"""The parts of `FuseMoE`.
+
+Its tokens are laid out as [M, Lq, B, width]: modality, time, sample. Mixing over time is then one
+product, and each modality's tokens lie together for its router, so neither needs a copy.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusemoe_kernels.nn.common import Device, init_linear, new_parameter
+from fusemoe_kernels.nn.multimodal import MultimodalMoE
+from fusemoe_kernels.runtime.checks import check_int, check_tensor
+
+
+class StaticEncoder(nn.Module):
+    """One token [B, 1, width] from values [B, C] and from which of them are known."""
+
+    def __init__(
+        self, channels: int, width: int, *, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        check_int("channels", channels, 1)
+        self.channels = channels
+        self.output = nn.Linear(2 * channels, width, device=device, dtype=dtype)
+
+    def forward(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        check_tensor("values", values, "B, C")
+        batch = values.shape[0]
+        if values.shape[1] != self.channels:
+            raise ValueError(
+                f"values must have shape [B, {self.channels}], got {list(values.shape)}"
+            )
+        if mask is None:
+            mask = torch.ones_like(values, dtype=torch.bool)
+        check_tensor("mask", mask, "B, ...", None)
+        if mask.shape[0] != batch or mask.shape[1:] not in ((self.channels,), (1,), ()):
+            raise ValueError(
+                f"mask must have shape {list(values.shape)}, [{batch}, 1] or [{batch}] "
+                f"to match values, got {list(mask.shape)}"
+            )
+        known = (mask[:, None] if mask.ndim == 1 else mask).bool().expand_as(values)
+        features = torch.cat([torch.where(known, values, 0), known.to(values.dtype)], 1)
+        return self.output(features)[:, None]
+
+
+class LinearMixer(nn.Module):
+    """Each of a sample's tokens becomes a learned sum of the `tokens` in its group."""
+
+    def __init__(
+        self, groups: int, tokens: int, *, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        self.weight = new_parameter(groups, tokens, tokens, device=device, dtype=dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init_linear(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        columns = x.reshape(*self.weight.shape[:2], x.shape[2] * x.shape[3])
+        return torch.bmm(self.weight, columns).view(x.shape)
+
+    def extra_repr(self) -> str:
+        return f"groups={self.weight.shape[0]}, tokens={self.weight.shape[1]}"
+
+
+class AttentionMixer(nn.Module):
+    """Self-attention among all of a sample's tokens, with a learned position for each."""
+
+    def __init__(
+        self,
+        tokens: int,
+        width: int,
+        num_heads: int,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_int("num_heads", num_heads, 1)
+        if width % num_heads:
+            raise ValueError(f"num_heads must divide width = {width}, got {num_heads}")
+        self.num_heads = num_heads
+        self.positions = new_parameter(tokens, width, device=device, dtype=dtype)
+        self.input = nn.Linear(width, 3 * width, device=device, dtype=dtype)
+        self.output = nn.Linear(width, width, device=device, dtype=dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.positions, std=0.02)
+
+    def forward(self, x: Tensor) -> Tensor:
+        projected = self.input(x.flatten(0, 1) + self.positions[:, None])
+        heads = projected.unflatten(-1, (3, self.num_heads, x.shape[-1] // self.num_heads))
+        query, key, value = heads.permute(2, 1, 3, 0, 4).unbind()  # [B, H, tokens, d]
+        mixed = F.scaled_dot_product_attention(query, key, value)
+        return self.output(mixed.permute(2, 0, 1, 3).reshape(x.shape))
+
+    def extra_repr(self) -> str:
+        return f"tokens={self.positions.shape[0]}, num_heads={self.num_heads}"
+
+
+class FusionBlock(nn.Module):
+    """Two residual steps, each after a LayerNorm: the mixer, then the experts."""
+
+    def __init__(
+        self,
+        mixer: nn.Module,
+        moe: MultimodalMoE,
+        dropout: float,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.mixer_norm = nn.LayerNorm(moe.width, device=device, dtype=dtype)
+        self.mixer = mixer
+        self.moe_norm = nn.LayerNorm(moe.width, device=device, dtype=dtype)
+        self.moe = moe
+        self.moe.batch_dim = 1
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        x = x + self.dropout(self.mixer(self.mixer_norm(x)))
+        y, aux_loss = self.moe(self.moe_norm(x))
+        return x + y, aux_loss

@@ -1,0 +1,89 @@
+"""Small pieces that several layers need."""
+
+import contextlib
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusemoe_kernels.runtime.checks import check_same, check_tensor
+
+Device = torch.device | str | int | None
+
+
+def new_parameter(*shape: int, device: Device, dtype: torch.dtype | None) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+
+def init_linear(weight: Tensor, bias: Tensor | None = None) -> None:
+    """nn.Linear's default initialisation, for a stack of weights [..., out, in]."""
+    bound = weight.shape[-1] ** -0.5
+    nn.init.uniform_(weight, -bound, bound)
+    if bias is not None:
+        nn.init.uniform_(bias, -bound, bound)
+
+
+def zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    """x [..., D] with zeros, whatever it held, where `mask` [...] is 0."""
+    return x if mask is None else torch.where(mask.bool()[..., None], x, 0)
+
+
+def recomputing() -> bool:
+    """Whether this forward pass runs inside a backward pass, as a checkpoint's second one does."""
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+
+
+def running_eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Sets compiled graphs aside, which would skip hooks that came after them."""
+    if "torch._dynamo" in sys.modules:  # nothing is compiled otherwise, and the import is slow
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()
+
+
+def check_features(name: str, x: Tensor, width: int) -> None:
+    check_tensor(name, x, "..., width")
+    if x.shape[-1] != width:
+        raise ValueError(f"{name} must have shape [..., {width}], got {list(x.shape)}")
+
+
+def check_token_mask(name: str, mask: Tensor | None, tokens_name: str, x: Tensor) -> None:
+    if mask is not None:
+        check_tensor(name, mask, "...", None)
+        check_same("leading shape", name, mask.shape, tokens_name, x.shape[:-1])
+
+
+def distinct_names(argument: str, names: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(names, str | set | frozenset) or not isinstance(names, Iterable):
+        raise TypeError(f"{argument} must be a list of names, got {type(names).__name__}")
+    listed = tuple(names)
+    if not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"{argument} must be named by strings, got {listed}")
+    if not listed or len(set(listed)) != len(listed):
+        raise ValueError(f"{argument} must hold one or more distinct names, got {listed}")
+    return listed
+
+
+def check_named(argument: str, given: Mapping[str, Any], known: Collection[str]) -> None:
+    """`given` is a dict, and its keys are among `known`."""
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"{argument} must be a dict with keys among {list(known)}, got {type(given).__name__}"
+        )
+    for name in given:
+        if name not in known:
+            raise ValueError(f"{argument} must have keys among {list(known)}, got {name!r}")
+
+
+def check_modalities(argument: str, given: Mapping[str, Any], known: Collection[str]) -> None:
+    check_named(argument, given, known)
+    if len(given) == 0:
+        raise ValueError(f"{argument} must hold at least one of {list(known)}, got an empty dict")
+
+
+def named_modules(argument: str, modules: Mapping[str, nn.Module]) -> nn.ModuleDict:
+    try:
+        return nn.ModuleDict(modules)
+    except KeyError as error:
+        raise ValueError(f"{argument} must have names that a submodule can take: {error}") from None

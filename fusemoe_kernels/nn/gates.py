@@ -1,0 +1,356 @@
+"""Gates: modules that choose each token's experts."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusemoe_kernels.nn.choices import explore_last_choice
+from fusemoe_kernels.nn.clustering import cluster
+from fusemoe_kernels.nn.common import (
+    Device,
+    check_features,
+    check_token_mask,
+    init_linear,
+    named_modules,
+    new_parameter,
+    zero_masked,
+)
+from fusemoe_kernels.ops.gate.functions import topk_gate, topk_select
+from fusemoe_kernels.ops.gate.gating import Gating
+from fusemoe_kernels.runtime.autograd import sum_dtype
+from fusemoe_kernels.runtime.checks import (
+    check_choice,
+    check_int,
+    check_number,
+    check_positive,
+    check_same,
+)
+
+GATE_KINDS = ("laplace", "laplace_l1", "gaussian", "softmax")
+MIN_NOISE_SCALE = 0.01
+
+
+class Noise(NamedTuple):
+    """What a noisy gate added to its logits. Both are [..., E]."""
+
+    values: Tensor
+    scale: Tensor
+
+
+class TopKGate(nn.Module):
+    """What all built-in gates share: the options, noise, exploration and several routers.
+
+    `noisy` adds normal noise of a learned scale to the logits, and `explore` is the probability
+    that a token's last choice is a random expert; both stop in `.eval()`. With `routers=G` the
+    gate holds G routers and takes x [G, ..., width], one slice for each.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        num_experts: int,
+        top_k: int = 2,
+        *,
+        temperature: float = 1.0,
+        normalize: str | None = None,
+        noisy: bool = False,
+        explore: float = 0.0,
+        routers: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_int("width", width, 1)
+        check_int("num_experts", num_experts, 1)
+        check_int("top_k", top_k, 1, num_experts)
+        check_positive("temperature", temperature)
+        check_choice("normalize", normalize, (None, "topk", "all"))
+        check_number("explore", explore, 0, 1)
+        if routers is not None:
+            check_int("routers", routers, 1)
+        self.width, self.num_experts, self.top_k = width, num_experts, top_k
+        self.temperature, self.normalize = temperature, normalize
+        self.noisy, self.explore, self.routers = noisy, explore, routers
+        self.noise_weight = (
+            self._router_parameter(num_experts, width, device=device, dtype=dtype)
+            if noisy
+            else None
+        )
+
+    def reset_parameters(self) -> None:
+        if self.noise_weight is not None:
+            nn.init.zeros_(self.noise_weight)
+
+    def forward(
+        self, x: Tensor, token_mask: Tensor | None = None, *, return_noise: bool = False
+    ) -> Any:
+        """The Gating of x [..., width]; with `return_noise`, also the Noise or None."""
+        self._check_tokens(x, token_mask)
+        noise = self._draw_noise(x, token_mask) if self.noisy and self.training else None
+        gating = self.select(x, None if noise is None else noise.values, token_mask)
+        if self.explore > 0 and self.training:
+            scores = gating.logits if noise is None else gating.logits + noise.values
+            gating = explore_last_choice(gating, scores, self.explore, self.normalize)
+        if noise is None and self.noise_weight is not None and torch.is_grad_enabled():
+            unused = self.noise_weight[..., :0].sum()  # a gradient of 0, and not None
+            gating = Gating(gating.weights + unused, gating.indices, gating.logits)
+        return (gating, noise) if return_noise else gating
+
+    def select(self, x: Tensor, noise: Tensor | None, token_mask: Tensor | None) -> Gating:
+        """Score the experts and take the best. Each kind of gate defines this."""
+        raise NotImplementedError
+
+    def extra_repr(self) -> str:
+        options = {
+            "temperature": self.temperature if self.temperature != 1 else None,
+            "normalize": self.normalize,
+            "noisy": self.noisy,
+            "explore": self.explore,
+            "routers": self.routers,
+        }
+        sizes = f"width={self.width}, num_experts={self.num_experts}, top_k={self.top_k}"
+        return sizes + "".join(f", {name}={value!r}" for name, value in options.items() if value)
+
+    def _router_parameter(self, *shape: int, **placement: Any) -> nn.Parameter:
+        leading = () if self.routers is None else (self.routers,)
+        return new_parameter(*leading, *shape, **placement)
+
+    def _check_tokens(self, x: Tensor, token_mask: Tensor | None) -> None:
+        check_features("x", x, self.width)
+        check_token_mask("token_mask", token_mask, "x", x)
+        if self.routers is not None and (x.ndim < 2 or x.shape[0] != self.routers):
+            raise ValueError(
+                f"x must have shape [{self.routers}, ..., {self.width}], a slice for each router, "
+                f"got {list(x.shape)}"
+            )
+
+    def _project(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Each router's linear map of its tokens."""
+        if self.routers is None:
+            return F.linear(x, weight, bias)
+        rows = x.reshape(self.routers, x.shape[1:-1].numel(), x.shape[-1])
+        y = rows @ weight.mT if bias is None else torch.baddbmm(bias[:, None], rows, weight.mT)
+        return y.view(*x.shape[:-1], weight.shape[-2])
+
+    def _draw_noise(self, x: Tensor, token_mask: Tensor | None) -> Noise:
+        assert self.noise_weight is not None
+        raw = self._project(zero_masked(x, token_mask), self.noise_weight)
+        scale = F.softplus(raw.to(sum_dtype(raw))) + MIN_NOISE_SCALE
+        return Noise(torch.randn_like(scale) * scale, scale)
+
+    def _nearest(
+        self, x: Tensor, centroids: Tensor, kind: str, noise: Tensor | None, mask: Tensor | None
+    ) -> Gating:
+        return topk_gate(
+            x,
+            centroids,
+            self.top_k,
+            kind=kind,
+            temperature=self.temperature,
+            noise=noise,
+            normalize=self.normalize,
+            token_mask=mask,
+        )
+
+
+class Gate(TopKGate):
+    """Sends each token to the experts whose learned `centroids` [E, width] are nearest.
+
+    `kind` is "laplace", "laplace_l1", "gaussian" or "softmax", as in `fk.topk_gate`.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        num_experts: int,
+        top_k: int = 2,
+        *,
+        kind: str = "laplace",
+        temperature: float = 1.0,
+        normalize: str | None = None,
+        noisy: bool = False,
+        explore: float = 0.0,
+        routers: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            width,
+            num_experts,
+            top_k,
+            temperature=temperature,
+            normalize=normalize,
+            noisy=noisy,
+            explore=explore,
+            routers=routers,
+            device=device,
+            dtype=dtype,
+        )
+        check_choice("kind", kind, GATE_KINDS)
+        self.kind = kind
+        self.centroids: Tensor = self._router_parameter(
+            num_experts, width, device=device, dtype=dtype
+        )
+        Gate.reset_parameters(self)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Random directions of one length, so that no expert starts nearer to everything.
+
+        The length gives logits that differ by about 1 on tokens of unit variance.
+        """
+        super().reset_parameters()
+        length = {"laplace": self.width**0.5 / 2, "gaussian": 0.5}.get(self.kind, 1.0)
+        nn.init.normal_(self.centroids)
+        self.centroids.mul_(length / self.centroids.norm(dim=-1, keepdim=True).clamp_min(1e-4))
+
+    def select(self, x: Tensor, noise: Tensor | None, token_mask: Tensor | None) -> Gating:
+        return self._nearest(x, self.centroids, self.kind, noise, token_mask)
+
+    @torch.no_grad()
+    def init_from_data(self, x: Tensor, token_mask: Tensor | None = None) -> None:
+        """Put the centroids at the k-means of these tokens.
+
+        A router with fewer distinct tokens than experts keeps the centroids left over.
+        """
+        self._check_tokens(x, token_mask)
+        centroids = self.centroids.view(-1, self.num_experts, self.width)
+        real = torch.ones_like(x[..., 0]) if token_mask is None else token_mask
+        if self.routers is None:
+            x, real = x[None], real[None]
+        for own, tokens, kept in zip(centroids, x, real.bool(), strict=True):
+            means = cluster(tokens[kept], self.num_experts)
+            own[: len(means)] = means
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, kind={self.kind!r}"
+
+
+class MLPGate(TopKGate):
+    """Logits from a two-layer perceptron with `hidden` (default: `width`) GELU units."""
+
+    def __init__(
+        self,
+        width: int,
+        num_experts: int,
+        top_k: int = 2,
+        *,
+        hidden: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(width, num_experts, top_k, device=device, dtype=dtype, **options)
+        self.hidden = width if hidden is None else hidden
+        check_int("hidden", self.hidden, 1)
+        self.w1 = self._router_parameter(self.hidden, width, device=device, dtype=dtype)
+        self.b1 = self._router_parameter(self.hidden, device=device, dtype=dtype)
+        self.w2 = self._router_parameter(num_experts, self.hidden, device=device, dtype=dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        init_linear(self.w1, self.b1)
+        init_linear(self.w2)
+
+    def select(self, x: Tensor, noise: Tensor | None, token_mask: Tensor | None) -> Gating:
+        hidden = F.gelu(self._project(zero_masked(x, token_mask), self.w1, self.b1))
+        return self._nearest(hidden, self.w2, "softmax", noise, token_mask)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, hidden={self.hidden}"
+
+
+class AttentionGate(TopKGate):
+    """Each token attends to one learned key for each expert.
+
+    An expert's logit is the log of its attention weight, averaged over the heads.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        num_experts: int,
+        top_k: int = 2,
+        *,
+        num_heads: int = 4,
+        head_dim: int = 16,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(width, num_experts, top_k, device=device, dtype=dtype, **options)
+        check_int("num_heads", num_heads, 1)
+        check_int("head_dim", head_dim, 1)
+        self.num_heads, self.head_dim = num_heads, head_dim
+        placement = {"device": device, "dtype": dtype}
+        self.query_weight = self._router_parameter(num_heads * head_dim, width, **placement)
+        self.query_bias = self._router_parameter(num_heads * head_dim, **placement)
+        self.keys = self._router_parameter(num_heads, num_experts, head_dim, **placement)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        init_linear(self.query_weight, self.query_bias)
+        nn.init.normal_(self.keys)
+
+    def select(self, x: Tensor, noise: Tensor | None, token_mask: Tensor | None) -> Gating:
+        queries = self._project(zero_masked(x, token_mask), self.query_weight, self.query_bias)
+        queries = queries.unflatten(-1, (self.num_heads, self.head_dim))
+        routers = "" if self.routers is None else "g"
+        scores = torch.einsum(f"{routers}...hd,{routers}hed->{routers}...he", queries, self.keys)
+        scores = scores.to(sum_dtype(scores)) * self.head_dim**-0.5
+        logits = scores.log_softmax(-1).logsumexp(-2).log_softmax(-1) / self.temperature
+        return topk_select(
+            logits, self.top_k, noise=noise, normalize=self.normalize, token_mask=token_mask
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, num_heads={self.num_heads}, head_dim={self.head_dim}"
+
+
+class GateDict(nn.Module):
+    """Gate modules by name, called as one gate with a router for each: x is [G, T, width]."""
+
+    def __init__(self, gates: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self.gates = named_modules("gate", gates)
+        self.routers = len(gates)
+        self.normalize = getattr(next(iter(gates.values())), "normalize", None)
+        for name, gate in gates.items():
+            own = getattr(gate, "normalize", None)
+            check_same("normalize", f"gate[{name!r}]", own, "the first gate", self.normalize)
+
+    @property
+    def noisy(self) -> bool:
+        return any([getattr(gate, "noisy", False) for gate in self.gates.values()])
+
+    def forward(
+        self, x: Tensor, token_mask: Tensor | None = None, *, return_noise: bool = False
+    ) -> Any:
+        results = [
+            call_gate(gate, x[g], None if token_mask is None else token_mask[g])
+            for g, gate in enumerate(self.gates.values())
+        ]
+        gating = Gating(*[torch.stack([own[i] for own, _ in results]) for i in range(3)])
+        if not return_noise:
+            return gating
+        noises = [noise for _, noise in results if noise is not None]
+        if len(noises) == 0:
+            return gating, None
+        if len(noises) < len(results):
+            raise ValueError("the gates of one layer must all be noisy, or none of them")
+        return gating, Noise(*[torch.stack([noise[i] for noise in noises]) for i in range(2)])
+
+
+def call_gate(gate: nn.Module, x: Tensor, token_mask: Tensor | None) -> tuple[Gating, Noise | None]:
+    """Call a built-in gate or the user's own."""
+    if gate.training and isinstance(gate, TopKGate | GateDict) and gate.noisy:
+        return gate(x, token_mask, return_noise=True)
+    gating = gate(x, token_mask)
+    if not isinstance(gating, Gating):
+        raise TypeError(f"gate must return an fk.Gating, got {type(gating).__name__}")
+    return gating, None

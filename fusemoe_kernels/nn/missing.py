@@ -1,0 +1,120 @@
+"""Learned stand-ins for missing modalities."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusemoe_kernels.nn.common import (
+    Device,
+    check_features,
+    check_modalities,
+    check_named,
+    distinct_names,
+    new_parameter,
+)
+from fusemoe_kernels.runtime.autograd import sum_dtype
+from fusemoe_kernels.runtime.checks import check_int, check_number, check_same, check_tensor
+
+
+class MissingModalities(nn.Module):
+    """Puts a learned embedding in place of each modality that a sample lacks.
+
+    In training, `dropout` is the probability of treating a present modality as missing; a sample
+    always keeps one. The auxiliary loss is `penalty` times the embeddings' mean squared length.
+    """
+
+    def __init__(
+        self,
+        modalities: Iterable[str],
+        width: int,
+        *,
+        dropout: float = 0.0,
+        penalty: float = 0.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.modalities = distinct_names("modalities", modalities)
+        check_int("width", width, 1)
+        check_number("dropout", dropout, 0, 1)
+        check_number("penalty", penalty, 0)
+        self.width, self.dropout, self.penalty = width, dropout, penalty
+        self.embeddings = new_parameter(len(self.modalities), width, device=device, dtype=dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.embeddings, std=0.02)
+
+    def forward(
+        self, encodings: Mapping[str, Tensor], present: Mapping[str, Tensor] | None = None
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """({name: [B, ..., width]}, {name: [B]}) -> (every modality's encoding, aux_loss).
+
+        A name left out of `encodings` is missing throughout, and takes the shape of the first
+        modality that came. One left out of `present` is there throughout.
+        """
+        kept = self._presence(encodings, present)
+        if self.training and self.dropout > 0:
+            kept = self._drop(kept)
+        first = self._first(encodings)
+        filled = {}
+        for name, embedding, own in zip(
+            self.modalities, self.embeddings.unbind(), kept.unbind(), strict=True
+        ):
+            if name in encodings:
+                x = encodings[name]
+                own = own[(slice(None),) + (None,) * (x.ndim - 1)]
+                filled[name] = torch.where(own, x, embedding.to(x.dtype))
+            else:
+                filled[name] = embedding.to(first.dtype).expand(first.shape).clone()
+        dtype = sum_dtype(self.embeddings)
+        if self.penalty == 0:
+            return filled, first.new_zeros((), dtype=dtype)
+        return filled, self.embeddings.to(dtype).square().sum() * (self.penalty / len(filled))
+
+    @torch.no_grad()
+    def init_from_data(
+        self, encodings: Mapping[str, Tensor], present: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """Set each embedding to the mean of that modality's present encodings, if it has any."""
+        kept = self._presence(encodings, present)
+        for name, embedding, own in zip(self.modalities, self.embeddings, kept, strict=True):
+            if name in encodings and (x := encodings[name][own]).numel() > 0:
+                embedding.copy_(x.reshape(-1, self.width).mean(0, dtype=sum_dtype(x)))
+
+    def extra_repr(self) -> str:
+        options = f"dropout={self.dropout}, penalty={self.penalty}"
+        return f"{list(self.modalities)}, width={self.width}, {options}"
+
+    def _first(self, encodings: Mapping[str, Tensor]) -> Tensor:
+        return [encodings[name] for name in self.modalities if name in encodings][0]  # noqa: RUF015
+
+    def _presence(self, encodings: Mapping[str, Tensor], present: Any) -> Tensor:
+        """Which modality each sample has, as [M, B]."""
+        present = {} if present is None else present
+        check_modalities("encodings", encodings, self.modalities)
+        check_named("present", present, self.modalities)
+        for name, x in encodings.items():
+            check_tensor(f"encodings[{name!r}]", x, "B, ..., width")
+            check_features(f"encodings[{name!r}]", x, self.width)
+        first = self._first(encodings)
+        batch, rows = first.shape[0], []
+        for name in self.modalities:
+            if name in encodings:
+                own = encodings[name].shape[0]
+                check_same("batch size", f"encodings[{name!r}]", own, "the others", batch)
+            if name in encodings and name in present:
+                check_tensor(f"present[{name!r}]", present[name], "B", None)
+                own = present[name].shape[0]
+                check_same("batch size", f"present[{name!r}]", own, "encodings", batch)
+                rows.append(present[name].bool())
+            else:
+                rows.append(first.new_full((batch,), name in encodings, dtype=torch.bool))
+        return torch.stack(rows)
+
+    def _drop(self, present: Tensor) -> Tensor:
+        lots = torch.rand(present.shape, device=present.device).masked_fill(~present, -1)
+        # The highest lot survives whenever any does, so this only matters if all were dropped.
+        return present & ((lots >= self.dropout) | (lots == lots.amax(0)))

@@ -1,0 +1,236 @@
+"""The FuseMoE model."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+from fusemoe_kernels.nn.attention import MultiTimeAttention
+from fusemoe_kernels.nn.balance import Balance
+from fusemoe_kernels.nn.blocks import AttentionMixer, FusionBlock, LinearMixer, StaticEncoder
+from fusemoe_kernels.nn.common import Device, check_modalities, distinct_names, named_modules
+from fusemoe_kernels.nn.missing import MissingModalities
+from fusemoe_kernels.nn.multimodal import MultimodalMoE
+from fusemoe_kernels.nn.parts import GateArgument
+from fusemoe_kernels.runtime.checks import check_choice, check_int, check_number
+
+Inputs = Mapping[str, Sequence[Any]]
+
+MIXERS = ("cross", "time", "attention")
+POOLINGS = ("mean", "last", "max")
+
+
+class FuseMoE(nn.Module):
+    """A model of irregular, incomplete modalities, given as {name: number of channels}.
+
+    Each modality is encoded onto `num_queries` times, or replaced by a learned embedding where it
+    is missing. `depth` residual blocks mix the tokens over time and pass them through the experts.
+    A linear head reads each modality's pooled tokens.
+
+    static             the modalities without times
+    hidden             the experts' hidden size; by default twice the width
+    mixer              "cross" (linear, over the tokens of all modalities), "time" (linear, within
+                       each modality) or "attention" (self-attention over all, with `num_heads`)
+    pooling            "mean", "last" or "max", or several joined by "+"
+    dropout            after each mixer, inside the experts and before the head
+    attention_dropout, modality_dropout, missing_penalty
+                       the `dropout` of MultiTimeAttention, and MissingModalities' two options
+    checkpoint         recompute each block in the backward pass, to save memory
+
+    The other keywords go to MultiTimeAttention and MultimodalMoE. A module passed as `gate` or
+    `experts` is shared by all blocks.
+    """
+
+    def __init__(
+        self,
+        modalities: Mapping[str, int],
+        num_outputs: int,
+        *,
+        static: Iterable[str] = (),
+        width: int = 128,
+        depth: int = 2,
+        mixer: str = "cross",
+        pooling: str = "mean+last",
+        dropout: float = 0.0,
+        checkpoint: bool = False,
+        embed_time: int = 64,
+        num_heads: int = 8,
+        num_queries: int = 48,
+        time_range: tuple[float, float] = (0.0, 1.0),
+        counts: bool = False,
+        attention_dropout: float = 0.0,
+        modality_dropout: float = 0.0,
+        missing_penalty: float = 0.0,
+        hidden: int | None = None,
+        num_experts: int = 8,
+        top_k: int = 2,
+        router: str = "permod",
+        gate: GateArgument = "laplace",
+        temperature: float = 1.0,
+        normalize: str | None = None,
+        noisy: bool = False,
+        explore: float = 0.0,
+        experts: nn.Module | None = None,
+        activation: str = "gelu",
+        bias: bool = True,
+        capacity_factor: float | None = None,
+        overflow: str = "drop",
+        priority: str = "position",
+        min_share: float = 0.0,
+        balance: Balance = "cv2",
+        balance_coef: float = 0.01,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(modalities, Mapping):
+            raise TypeError(
+                f"modalities must be a dict {{name: channels}}, got {type(modalities).__name__}"
+            )
+        names = distinct_names("modalities", modalities)
+        if isinstance(static, str):
+            raise TypeError(f"static must be a list of names, got the string {static!r}")
+        self.modalities, self.static = dict(modalities), tuple(static)
+        for name in self.static:
+            check_choice("static", name, names)
+        for name, channels in modalities.items():
+            check_int(f"modalities[{name!r}]", channels, 1)
+        check_int("num_outputs", num_outputs, 1)
+        check_int("width", width, 1)
+        check_int("depth", depth, 0)
+        check_int("num_queries", num_queries, 1)
+        check_number("dropout", dropout, 0, 1)
+        check_choice("mixer", mixer, MIXERS)
+        self.pooling = tuple(str(pooling).split("+"))
+        for kind in self.pooling:
+            check_choice("pooling", kind, POOLINGS)
+        self.width, self.num_queries, self.checkpoint = width, num_queries, checkpoint
+        self.num_features = len(self.pooling) * len(names) * width
+        placement: dict[str, Any] = {"device": device, "dtype": dtype}
+
+        def new_encoder(name: str) -> nn.Module:
+            if name in self.static:
+                return StaticEncoder(modalities[name], width, **placement)
+            return MultiTimeAttention(
+                modalities[name],
+                width,
+                embed_time=embed_time,
+                num_heads=num_heads,
+                num_queries=num_queries,
+                time_range=time_range,
+                counts=counts,
+                dropout=attention_dropout,
+                **placement,
+            )
+
+        def new_mixer() -> nn.Module:
+            if mixer == "attention":
+                return AttentionMixer(len(names) * num_queries, width, num_heads, **placement)
+            if mixer == "cross":
+                return LinearMixer(1, len(names) * num_queries, **placement)
+            return LinearMixer(len(names), num_queries, **placement)
+
+        def new_moe() -> MultimodalMoE:
+            return MultimodalMoE(
+                names,
+                width,
+                2 * width if hidden is None else hidden,
+                num_experts,
+                top_k,
+                router=router,
+                gate=gate,
+                temperature=temperature,
+                normalize=normalize,
+                noisy=noisy,
+                explore=explore,
+                experts=experts,
+                activation=activation,
+                dropout=dropout if experts is None else 0.0,
+                bias=bias,
+                capacity_factor=capacity_factor,
+                overflow=overflow,
+                priority=priority,
+                min_share=min_share,
+                balance=balance,
+                balance_coef=balance_coef,
+                **placement,
+            )
+
+        self.encoders = named_modules("modalities", {name: new_encoder(name) for name in names})
+        self.missing = MissingModalities(
+            names, width, dropout=modality_dropout, penalty=missing_penalty, **placement
+        )
+        self.blocks = nn.ModuleList(
+            FusionBlock(new_mixer(), new_moe(), dropout, **placement) for _ in range(depth)
+        )
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(self.num_features, num_outputs, **placement)
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """{name: (values, times, mask)} -> (raw outputs [B, num_outputs], aux_loss).
+
+        A static modality comes as (values [B, C], mask). A modality is missing for a sample whose
+        mask is all False, and for the whole batch if its name is left out.
+        """
+        features, aux_loss = self.encode(inputs)
+        return self.head(self.dropout(features)), aux_loss
+
+    def encode(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """The pooled features [B, num_features] that the head reads, and the auxiliary loss."""
+        filled, aux_loss = self.missing(*self._encode_each(inputs))
+        grid = (self.num_queries, -1, -1)
+        x = torch.stack([tokens.transpose(0, 1).expand(grid) for tokens in filled.values()])
+        for block in self.blocks:
+            if self.checkpoint and torch.is_grad_enabled():
+                x, loss = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
+            else:
+                x, loss = block(x)
+            aux_loss = aux_loss + loss
+        pooled = [_pool(x, kind).transpose(0, 1) for kind in self.pooling]  # each [B, M, width]
+        return torch.cat(pooled, 2).flatten(1), aux_loss
+
+    def extra_repr(self) -> str:
+        return f"{self.modalities}, static={self.static}, pooling={'+'.join(self.pooling)!r}"
+
+    def _encode_each(self, inputs: Inputs) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Each modality's tokens [B, Lq or 1, width], and which samples have it."""
+        check_modalities("inputs", inputs, self.modalities)
+        for name, given in inputs.items():
+            _check_fields(name, given, name in self.static)
+        like = next(iter(inputs.values()))[0]
+        encodings, present = {}, {}
+        for name, encoder in self.encoders.items():
+            # An absent modality still runs, on nothing, so that its weights get gradients of 0.
+            given = inputs[name] if name in inputs else self._nothing(name, like)
+            try:
+                encodings[name] = encoder(*given)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"inputs[{name!r}]: {error}") from None
+            mask = torch.ones_like(given[0], dtype=torch.bool) if given[-1] is None else given[-1]
+            present[name] = mask if mask.ndim == 1 else mask.flatten(1).bool().any(1)
+        return encodings, present
+
+    def _nothing(self, name: str, like: Tensor) -> tuple[Tensor | None, ...]:
+        batch, channels = like.shape[0], self.modalities[name]
+        if name in self.static:
+            return like.new_zeros(batch, channels), like.new_zeros(batch, dtype=torch.bool)
+        return like.new_zeros(batch, 0, channels), like.new_zeros(batch, 0), None
+
+
+def _check_fields(name: str, given: object, static: bool) -> None:
+    fields = "(values [B, C], mask)" if static else "(values [B, Lk, C], times [B, Lk], mask)"
+    if not isinstance(given, tuple | list):
+        raise TypeError(f"inputs[{name!r}] must be {fields}, got {type(given).__name__}")
+    if len(given) != (2 if static else 3):
+        raise ValueError(f"inputs[{name!r}] must be {fields}, got {len(given)} items")
+    if not isinstance(given[0], Tensor) or given[0].ndim == 0:
+        raise TypeError(f"inputs[{name!r}] must be {fields}, got values {given[0]!r:.40}")
+
+
+def _pool(x: Tensor, kind: str) -> Tensor:
+    """[M, Lq, B, width] -> [M, B, width]."""
+    if kind == "last":
+        return x[:, -1]
+    return x.mean(1) if kind == "mean" else x.amax(1)

@@ -1,0 +1,205 @@
+"""Mixtures of experts over several modalities or tasks, in one gate, plan and expert pass."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusemoe_kernels.nn import segments
+from fusemoe_kernels.nn.balance import auxiliary_loss
+from fusemoe_kernels.nn.common import (
+    check_features,
+    check_modalities,
+    check_named,
+    check_token_mask,
+    distinct_names,
+)
+from fusemoe_kernels.nn.gates import Noise, call_gate
+from fusemoe_kernels.nn.routed import RoutedLayer, Routing, Shapes
+from fusemoe_kernels.ops.gate.gating import Gating
+from fusemoe_kernels.runtime.checks import check_choice, check_same
+
+Named = Mapping[str, Tensor]
+NamedMasks = Mapping[str, Tensor | None]
+
+
+class MultimodalMoE(RoutedLayer):
+    """An `MoE` over the tokens of several modalities.
+
+    `router` is "joint" (one gate), "permod" (a gate for each modality, over one pool) or "disjoint"
+    (a gate and a pool of `num_experts` each). `balance` may also be "entropy". Other options are
+    those of `MoE`. Routers and pools are stacked in the order of `modalities`.
+    """
+
+    def __init__(
+        self,
+        modalities: Iterable[str],
+        width: int,
+        hidden: int,
+        num_experts: int,
+        top_k: int = 2,
+        *,
+        router: str = "permod",
+        **options: Any,
+    ) -> None:
+        check_choice("router", router, ("joint", "permod", "disjoint"))
+        self.modalities, self.router = distinct_names("modalities", modalities), router
+        super().__init__(width, hidden, num_experts, top_k, **options)
+
+    def forward(
+        self,
+        inputs: Named | Tensor,
+        token_mask: NamedMasks | Tensor | None = None,
+        *,
+        routing: Routing | None = None,
+    ) -> tuple[Any, Tensor]:
+        """{name: [..., width]} -> ({name: [..., out]}, aux_loss). Names may be left out.
+
+        `token_mask` is a dict too, or one mask for all. Modalities of one shape may come stacked
+        as [M, ..., width], with a mask [M, ...], and then go back stacked: that saves two copies.
+        """
+        x, mask, shapes, sizes = self._flatten(inputs, token_mask)
+        y, aux_loss = self._mix(x, mask, shapes, sizes, routing)
+        if isinstance(inputs, Tensor):
+            return y.reshape(*inputs.shape[:-1], y.shape[-1]), aux_loss
+        parts = dict(zip(self.modalities, y.split(list(sizes)), strict=True))
+        return {name: parts[name].reshape(*shapes[name], y.shape[-1]) for name in inputs}, aux_loss
+
+    @torch.no_grad()
+    def decide(
+        self, inputs: Named | Tensor, token_mask: NamedMasks | Tensor | None = None
+    ) -> Routing:
+        """Run the gate and the plan alone. Calls given the result as `routing=` skip both."""
+        x, mask, _, sizes = self._flatten(inputs, token_mask)
+        return self._decide(x, mask, sizes)
+
+    def extra_repr(self) -> str:
+        return f"{list(self.modalities)}, router={self.router!r}, {super().extra_repr()}"
+
+    def _flatten(
+        self, inputs: Named | Tensor, token_mask: Any
+    ) -> tuple[Tensor, Tensor | None, Shapes, tuple[int, ...]]:
+        """All tokens end to end [T, width], their mask, and each modality's shape and count."""
+        if isinstance(inputs, Tensor):
+            return self._flatten_stacked(inputs, token_mask)
+        check_modalities("inputs", inputs, self.modalities)
+        if token_mask is None or isinstance(token_mask, Tensor):
+            token_mask = {name: token_mask for name in inputs}
+        check_named("token_mask", token_mask, self.modalities)
+        for name, x in inputs.items():
+            check_features(f"inputs[{name!r}]", x, self.width)
+            check_token_mask(f"token_mask[{name!r}]", token_mask.get(name), f"inputs[{name!r}]", x)
+
+        given = [name for name in self.modalities if name in inputs]
+        rows = {name: inputs[name].reshape(-1, self.width) for name in given}
+        shapes = {
+            name: inputs[name].shape[:-1] if name in rows else (0,) for name in self.modalities
+        }
+        sizes = tuple([rows[name].shape[0] if name in rows else 0 for name in self.modalities])
+        mask = None
+        if any([token_mask.get(name) is not None for name in given]):
+            mask = torch.cat([_flat_mask(token_mask.get(name), rows[name]) for name in given])
+        return torch.cat(list(rows.values())), mask, shapes, sizes
+
+    def _flatten_stacked(
+        self, inputs: Tensor, token_mask: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Shapes, tuple[int, ...]]:
+        check_features("inputs", inputs, self.width)
+        check_token_mask("token_mask", token_mask, "inputs", inputs)
+        count = len(self.modalities)
+        if inputs.ndim < 2 or inputs.shape[0] != count:
+            raise ValueError(
+                f"inputs must be a dict by modality, or stacked as [{count}, ..., {self.width}], "
+                f"got a tensor of shape {list(inputs.shape)}"
+            )
+        shape = inputs.shape[1:-1]
+        mask = None if token_mask is None else token_mask.flatten()
+        shapes = {name: shape for name in self.modalities}
+        return inputs.reshape(-1, self.width), mask, shapes, (shape.numel(),) * count
+
+    def _choose(
+        self, x: Tensor, mask: Tensor | None, sizes: tuple[int, ...]
+    ) -> tuple[Gating, Tensor | None, Tensor]:
+        count = len(sizes)
+        if self.router == "joint":
+            if "entropy" not in self.balance:
+                return super()._choose(x, mask, sizes)
+            gating, noise = call_gate(self.gate, x, mask)
+            self._check_gating(gating, x)
+            by_modality = _stack_gating(gating, noise, sizes)
+            aux_loss = auxiliary_loss(*by_modality, self.balance, self.balance_coef, 1, count)
+            return gating, None if noise is None else noise.values, aux_loss
+
+        stacked = segments.stack(x, sizes)
+        gating, noise = call_gate(self.gate, stacked, segments.stack_mask(mask, sizes, x))
+        self._check_gating(gating, stacked)
+        aux_loss = auxiliary_loss(gating, noise, self.balance, self.balance_coef, count, count)
+        gating = Gating(*[segments.unstack(field, sizes) for field in gating])
+        return gating, None if noise is None else segments.unstack(noise.values, sizes), aux_loss
+
+
+class MultiTaskMoE(MultimodalMoE):
+    """One pool of experts, and a router for each task. Options are those of `MoE`."""
+
+    def __init__(
+        self,
+        tasks: Iterable[str],
+        width: int,
+        hidden: int,
+        num_experts: int,
+        top_k: int = 2,
+        **options: Any,
+    ) -> None:
+        tasks = distinct_names("tasks", tasks)
+        super().__init__(tasks, width, hidden, num_experts, top_k, router="permod", **options)
+
+    def forward(  # type: ignore[override]
+        self,
+        x: Tensor,
+        token_mask: NamedMasks | Tensor | None = None,
+        *,
+        tasks: Sequence[str] | None = None,
+        routing: Routing | None = None,
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """x [..., width] -> ({task: [..., out]}, aux_loss), for these `tasks` or for all."""
+        return super().forward(self._for_each(x, tasks), token_mask, routing=routing)
+
+    def decide(  # type: ignore[override]
+        self,
+        x: Tensor,
+        token_mask: NamedMasks | Tensor | None = None,
+        *,
+        tasks: Sequence[str] | None = None,
+    ) -> Routing:
+        """Run the gate and the plan alone. Calls given the result as `routing=` skip both."""
+        return super().decide(self._for_each(x, tasks), token_mask)
+
+    def _for_each(self, x: Tensor, tasks: Sequence[str] | None) -> Named:
+        check_features("x", x, self.width)
+        inputs = {
+            task: x
+            for task in (self.modalities if tasks is None else distinct_names("tasks", tasks))
+        }
+        check_named("tasks", inputs, self.modalities)
+        return inputs
+
+
+def _flat_mask(mask: Tensor | None, rows: Tensor) -> Tensor:
+    if mask is None:
+        return rows.new_ones(rows.shape[0], dtype=torch.bool)
+    check_same("device", "token_mask", mask.device, "inputs", rows.device)
+    return mask.flatten().bool()
+
+
+def _stack_gating(
+    gating: Gating, noise: Noise | None, sizes: tuple[int, ...]
+) -> tuple[Gating, Noise | None]:
+    """The same with one row for each modality, padded with masked tokens."""
+    weights, logits = segments.stack(gating.weights, sizes), segments.stack(gating.logits, sizes)
+    stacked = Gating(weights, segments.stack(gating.indices, sizes, -1), logits)
+    if noise is None:
+        return stacked, None
+    return stacked, Noise(
+        segments.stack(noise.values, sizes), segments.stack(noise.scale, sizes, 1)
+    )

@@ -1,0 +1,64 @@
+"""Helpers for training a model that holds these layers."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from fusemoe_kernels.nn.common import running_eagerly
+from fusemoe_kernels.nn.fusion import DenseFusion
+from fusemoe_kernels.nn.gates import Gate, TopKGate
+from fusemoe_kernels.nn.missing import MissingModalities
+from fusemoe_kernels.nn.routed import RoutedLayer
+from fusemoe_kernels.runtime.checks import check_number
+
+
+def parameter_groups(
+    model: nn.Module, lr: float, *, gate_lr_scale: float = 0.1
+) -> list[dict[str, Any]]:
+    """Groups for an optimiser: "model" at `lr`, and "gates" at `gate_lr_scale` times that.
+
+    The gates are all built-in ones, and any module of your own that serves a layer as its gate.
+    """
+    check_number("lr", lr, 0)
+    check_number("gate_lr_scale", gate_lr_scale, 0)
+    gates = set()
+    for module in model.modules():
+        if isinstance(module, RoutedLayer | DenseFusion):
+            gates.update(module.gate.parameters())
+        elif isinstance(module, TopKGate):
+            gates.update(module.parameters())
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return [
+        {"name": "model", "params": [p for p in trained if p not in gates], "lr": lr},
+        {"name": "gates", "params": [p for p in trained if p in gates], "lr": lr * gate_lr_scale},
+    ]
+
+
+def init_from_data(
+    model: nn.Module, *inputs: Any, gates: bool = True, missing: bool = True
+) -> None:
+    """Run `model(*inputs)` once in eval mode, and fit each part to what reaches it.
+
+    Centroid gates go to the k-means of their tokens, and missing-modality embeddings to the mean
+    of the present encodings. A part that is called twice is fitted on its first call.
+    """
+    kinds = (Gate,) * gates + (MissingModalities,) * missing
+    hooks = {}
+
+    def fit(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        hooks.pop(module).remove()
+        module.init_from_data(*args, **kwargs)
+
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            if isinstance(module, kinds):
+                hooks[module] = module.register_forward_pre_hook(fit, with_kwargs=True)
+        with torch.no_grad(), running_eagerly():
+            model.eval()(*inputs)
+    finally:
+        for hook in hooks.values():
+            hook.remove()
+        for module, training in modes.items():
+            module.training = training
