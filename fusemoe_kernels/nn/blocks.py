@@ -40,7 +40,8 @@ class StaticEncoder(nn.Module):
                 f"to match values, got {list(mask.shape)}"
             )
         known = (mask[:, None] if mask.ndim == 1 else mask).bool().expand_as(values)
-        features = torch.cat([torch.where(known, values, 0), known.to(values.dtype)], 1)
+        dtype = self.output.weight.dtype
+        features = torch.cat([torch.where(known, values, 0).to(dtype), known.to(dtype)], 1)
         return self.output(features)[:, None]
 
 

@@ -50,7 +50,7 @@ def with_min_share(indices: Tensor, scores: Tensor, share: float) -> Tensor:
     scores, experts = scores.detach(), scores.shape[-1]
     last = indices[..., -1:]
     tokens = (last >= 0).sum(1, keepdim=True)  # [P, 1, 1]
-    quota = (tokens.double() * share - 1e-9).ceil().long().minimum(tokens // experts)
+    quota = ((tokens * int(share * 2**31) + 2**31 - 1) // 2**31).minimum(tokens // experts)
     chosen = _chosen(indices, experts)  # [P, T, E]
     counts = chosen.sum(1, keepdim=True)
     gaps = (quota - counts).clamp_min(0)  # [P, 1, E]

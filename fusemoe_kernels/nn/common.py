@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -40,6 +40,19 @@ def running_eagerly() -> contextlib.AbstractContextManager[Any]:
     if "torch._dynamo" in sys.modules:  # nothing is compiled otherwise, and the import is slow
         return torch.compiler.set_stance("force_eager")
     return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards each submodule has its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
 
 
 def check_features(name: str, x: Tensor, width: int) -> None:

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
-from fusemoe_kernels.nn.common import running_eagerly
+from fusemoe_kernels.nn.common import evaluating, running_eagerly
 from fusemoe_kernels.nn.fusion import DenseFusion
 from fusemoe_kernels.nn.gates import Gate, TopKGate
 from fusemoe_kernels.nn.missing import MissingModalities
@@ -50,15 +49,12 @@ def init_from_data(
         hooks.pop(module).remove()
         module.init_from_data(*args, **kwargs)
 
-    modes = {module: module.training for module in model.modules()}
     try:
-        for module in modes:
+        for module in model.modules():
             if isinstance(module, kinds):
                 hooks[module] = module.register_forward_pre_hook(fit, with_kwargs=True)
-        with torch.no_grad(), running_eagerly():
-            model.eval()(*inputs)
+        with evaluating(model), running_eagerly():
+            model(*inputs)
     finally:
         for hook in hooks.values():
             hook.remove()
-        for module, training in modes.items():
-            module.training = training

@@ -1,0 +1,186 @@
+"""Recording a model's routing, and the summaries of a recording."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusemoe_kernels.monitor.table import Table
+from fusemoe_kernels.monitor.tally import Tally, add_observation
+from fusemoe_kernels.nn.common import running_eagerly
+from fusemoe_kernels.nn.observation import Observation, observers
+from fusemoe_kernels.runtime.checks import check_choice, check_number
+
+
+class Problem(NamedTuple):
+    """An expert that is "idle", or onto which its pool has "collapsed"."""
+
+    kind: str
+    layer: str
+    pool: str  # the modality that owns the pool, or "" for a shared one
+    expert: int
+    chosen: float  # the fraction of the pool's tokens that chose it
+    weight: float  # its fraction of the pool's gate weight
+
+    def __str__(self) -> str:
+        place = f"{self.layer} ({self.pool})" if self.pool else self.layer
+        state = "is idle" if self.kind == "idle" else "has collapsed the routing onto itself"
+        return (
+            f"{place}: expert {self.expert} {state}, with {self.chosen:.1%} of the tokens "
+            f"and {self.weight:.1%} of the weight"
+        )
+
+
+class Recording:
+    """What `record` collects. Its summaries copy from the device, so call them afterwards."""
+
+    def __init__(self, per_sample: bool) -> None:
+        self.per_sample = per_sample
+        self.layers: dict[str, dict[str, Tally]] = {}  # by layer, then by modality
+
+    def usage(self, by: str = "choices") -> Table:
+        """Each expert's share of a modality's served "choices", or of its gate "weight".
+
+        "dropped" is the fraction of the choices that found no place.
+        """
+        check_choice("by", by, ("choices", "weight"))
+        rows = []
+        for layer, modality, tally in self._tallies():
+            asked, served = _on_host(tally.asked), _on_host(tally.served)
+            rows.append(
+                {
+                    "layer": layer,
+                    "modality": modality,
+                    "tokens": int(tally.tokens),
+                    "dropped": float((asked.sum() - served.sum()) / asked.sum().clamp_min(1)),
+                    "experts": _shares(served if by == "choices" else _on_host(tally.weight)),
+                }
+            )
+        return Table(f"Each expert's share of the {'gate weight' if by == 'weight' else by}", rows)
+
+    def by_class(self, labels: Tensor | Sequence[int], names: Sequence[str] | None = None) -> Table:
+        """Each expert's share of the gate weight, within each class.
+
+        `labels` has a class number for each recorded sample, in the order of the calls. A sample is
+        an entry of the input's first axis. `names[c]` is shown for class c.
+        """
+        if not self.per_sample:
+            raise ValueError("by_class needs a recording with per_sample=True, got False")
+        classes = _class_numbers(labels, names)
+        rows = []
+        for layer, modality, tally in self._tallies():
+            weights = torch.cat([_on_host(call) for call in tally.samples])
+            if len(weights) == 0:  # the modality never came
+                continue
+            if len(weights) != len(classes):
+                raise ValueError(
+                    f"labels must have one entry for each of the {len(weights)} samples that "
+                    f"{f'{layer} {modality}'.strip()} saw, got {len(classes)}"
+                )
+            for number in classes.unique().tolist():
+                own = weights[classes == number]
+                rows.append(
+                    {
+                        "layer": layer,
+                        "modality": modality,
+                        "class": number if names is None else names[number],
+                        "samples": len(own),
+                        "experts": _shares(own.sum(0)),
+                    }
+                )
+        return Table("Each expert's share of the gate weight, by class", rows)
+
+    def problems(self, *, idle: float = 0.1, collapsed: float = 0.8) -> list[Problem]:
+        """The idle and collapsed experts of each pool, judged over all its modalities.
+
+        An expert is idle below `idle` times an even share, and collapsed past `collapsed` of the
+        way from an even share to all. Either its tokens (before the capacity) or its weight decide.
+        """
+        check_number("idle", idle, 0, 1)
+        check_number("collapsed", collapsed, 0, 1)
+        pools: dict[tuple[str, str], list[Tally]] = {}
+        for layer, _, tally in self._tallies():
+            pools.setdefault((layer, tally.pool), []).append(tally)
+        found = []
+        for (layer, pool), tallies in pools.items():
+            tokens = sum(int(tally.tokens) for tally in tallies)
+            if tokens == 0:
+                continue
+            chosen = (torch.stack([_on_host(t.asked) for t in tallies]).sum(0) / tokens).tolist()
+            weight = _shares(torch.stack([_on_host(t.weight) for t in tallies]).sum(0))
+            evens = [sum(fractions) / len(fractions) for fractions in (chosen, weight)]
+            for expert, own in enumerate(zip(chosen, weight, strict=True)):
+                pairs = list(zip(own, evens, strict=True))
+                if any(x < idle * even for x, even in pairs):
+                    found.append(Problem("idle", layer, pool, expert, *own))
+                elif any(x > even + collapsed * (1 - even) for x, even in pairs):
+                    found.append(Problem("collapsed", layer, pool, expert, *own))
+        return found
+
+    def __str__(self) -> str:
+        if not self.layers:
+            return "(nothing recorded)"
+        problems = [str(problem) for problem in self.problems()]
+        return "\n".join([str(self.usage()), *(problems or ["No expert is idle or collapsed."])])
+
+    def _tallies(self) -> list[tuple[str, str, Tally]]:
+        if not self.layers:
+            raise ValueError(
+                "nothing was recorded: call a model with MoE layers inside `with record(model)`"
+            )
+        return [(layer, *item) for layer, own in self.layers.items() for item in own.items()]
+
+
+@contextlib.contextmanager
+def record(model: nn.Module, *, per_sample: bool = True) -> Iterator[Recording]:
+    """Record the routing of every MoE layer in `model`, without waiting for the device.
+
+    Results and gradients do not change. Compiled models run eagerly inside the block.
+    `per_sample=False` gives up `by_class`, and in return the memory does not grow with the calls.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    names = {
+        layer: ".".join(part for part in name.split(".") if part != "_orig_mod")
+        or type(layer).__name__
+        for name, layer in model.named_modules()
+    }
+    recording = Recording(per_sample)
+
+    def observe(layer: nn.Module, seen: Observation) -> None:
+        if layer in names:
+            add_observation(recording.layers.setdefault(names[layer], {}), seen, per_sample)
+
+    observers.append(observe)
+    try:
+        with running_eagerly():
+            yield recording
+    finally:
+        observers.remove(observe)
+
+
+def _on_host(x: Tensor | int) -> Tensor:
+    return torch.as_tensor(x).cpu().double()
+
+
+def _shares(amounts: Tensor) -> list[float]:
+    total = amounts.sum()
+    return (amounts if total == 0 else amounts / total).tolist()
+
+
+def _class_numbers(labels: Any, names: Sequence[str] | None) -> Tensor:
+    given = torch.as_tensor(labels).detach().cpu()
+    given = given[:, 0] if given.shape[1:] == (1,) else given
+    if given.ndim != 1:
+        raise ValueError(f"labels must have shape [samples], got {list(given.shape)}")
+    classes = given.long()
+    if (classes != given).any():
+        raise ValueError(f"labels must be whole class numbers, got {given[classes != given][0]}")
+    if names is not None and ((classes < 0) | (classes >= len(names))).any():
+        raise ValueError(
+            f"names must have an entry for each class in labels, got {len(names)} names "
+            f"for the classes {classes.unique().tolist()}"
+        )
+    return classes

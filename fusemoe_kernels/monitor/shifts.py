@@ -1,0 +1,60 @@
+"""How the routing changes from one input to another."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from fusemoe_kernels.monitor.recording import Recording, record
+from fusemoe_kernels.monitor.table import Table
+from fusemoe_kernels.nn.common import evaluating
+
+Batch = Mapping[str, Any]
+
+
+def shift(before: Recording, after: Recording) -> Table:
+    """The change in each expert's share of the gate weight, where both recordings have tokens.
+
+    "moved" is the fraction of the weight that went to other experts.
+    """
+    old_rows = {(row["layer"], row["modality"]): row for row in before.usage("weight").rows}
+    rows = []
+    for new in after.usage("weight").rows:
+        old = old_rows.get((new["layer"], new["modality"]))
+        if old is None:
+            raise ValueError(
+                f"before and after must record the same layers, got {new['layer']!r} in one only"
+            )
+        if old["tokens"] > 0 and new["tokens"] > 0:
+            changes = [b - a for a, b in zip(old["experts"], new["experts"], strict=True)]
+            place = {"layer": new["layer"], "modality": new["modality"]}
+            rows.append(place | {"moved": sum(map(abs, changes)) / 2, "experts": changes})
+    return Table("Change in each expert's share of the gate weight", rows, signed=True)
+
+
+def missing_shift(model: nn.Module, batches: Batch | Iterable[Batch]) -> Table:
+    """The `shift` that leaving out each modality causes, under the column "missing".
+
+    `model` is called in eval mode as `model({name: ...})`, on one batch or on each of several.
+    """
+    listed = [batches] if isinstance(batches, Mapping) else list(batches)
+    for batch in listed:
+        if not isinstance(batch, Mapping):
+            raise TypeError(f"batches must be dicts by modality, got {type(batch).__name__}")
+        if len(batch) < 2:
+            raise ValueError(f"a batch must hold two or more modalities, got {list(batch)}")
+
+    def without(missing: str | None) -> Recording:
+        with evaluating(model), record(model, per_sample=False) as recording:
+            for batch in listed:
+                model({name: given for name, given in batch.items() if name != missing})
+        return recording
+
+    complete = without(None)
+    rows = [
+        {"missing": name} | row
+        for name in dict.fromkeys(name for batch in listed for name in batch)
+        for row in shift(complete, without(name)).rows
+    ]
+    title = "Change in each expert's share of the gate weight when a modality is missing"
+    return Table(title, rows, signed=True)
