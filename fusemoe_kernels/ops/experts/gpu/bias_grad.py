@@ -1,0 +1,83 @@
+"""What an output bias adds to a backward pass: sums down the gradient's rows, and along them."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusemoe_kernels.ops.experts.gpu.groups import Groups, block, load_bias, load_tile, locate_tile
+from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
+from fusemoe_kernels.runtime.triton_math import store
+
+_SPAN = 128
+
+
+def linear_bias_parts(
+    groups: Groups, grad: Tensor, bias_grad: Tensor | None
+) -> tuple[Tensor | None, int]:
+    """The parts of a bias's gradient, from the output's [rows, out]; and their span."""
+    parts = groups.new_parts(bias_grad, _SPAN)
+    blocks = 0 if parts is None else ceil_div(grad.shape[1], 128)
+    launch(
+        _linear_bias_kernel,
+        groups.pieces(_SPAN) * blocks,
+        grad,
+        groups.counts,
+        groups.offsets,
+        parts,
+        E=groups.experts,
+        OUT=grad.shape[1],
+        BLOCKS=blocks,
+        BM=_SPAN,
+    )
+    return parts, _SPAN
+
+
+@triton.jit
+def output_bias_terms(
+    grad: tl.tensor,
+    rows: tl.tensor,
+    used: tl.tensor,
+    row_weights: tl.tensor,
+    bias: tl.tensor,
+    expert: tl.tensor,
+    parts: tl.tensor,
+    piece: tl.tensor,
+    index: tl.tensor,
+    SLICES: tl.constexpr,
+    OUT: tl.constexpr,
+) -> tl.tensor:
+    """On slice `index` of the columns: parts[piece] = row_weights @ grad[rows].
+
+    Returns grad[rows] @ bias[expert] on that slice. `parts` and `bias` may be None.
+    """
+    BC: tl.constexpr = 4096 // rows.shape[0]
+    SLICE: tl.constexpr = triton.cdiv(OUT, SLICES * BC) * BC
+    terms = tl.zeros([rows.shape[0]], tl.float32)
+    for start in range(index * SLICE, tl.minimum((index + 1) * SLICE, OUT), BC):
+        columns, exist = block(start, OUT, BC)
+        tile = load_tile(grad, rows, used, columns, exist, OUT, tl.float32)
+        if parts is not None:
+            sums = tl.sum(tile * row_weights[:, None], 0)
+            store(parts + piece.to(tl.int64) * OUT + columns, sums, exist)
+        if bias is not None:
+            terms += tl.sum(tile * load_bias(bias, expert, columns, exist, OUT)[None, :], 1)
+    return terms
+
+
+@triton.jit
+def _linear_bias_kernel(
+    grad: tl.tensor,
+    counts: tl.tensor,
+    offsets: tl.tensor,
+    parts: tl.tensor,
+    E: tl.constexpr,
+    OUT: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    BM: tl.constexpr,
+) -> None:
+    piece, index = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+    expert, first, count = locate_tile(counts, offsets, piece, E, BM)
+    if count > 0:
+        rows, used = first + tl.arange(0, BM), tl.arange(0, BM) < count
+        ones = tl.full([BM], 1.0, tl.float32)
+        output_bias_terms(grad, rows, used, ones, None, expert, parts, piece, index, BLOCKS, OUT)

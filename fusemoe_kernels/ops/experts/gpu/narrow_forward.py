@@ -1,0 +1,118 @@
+"""Both layers of narrow experts in one kernel: the hidden layer never leaves the chip."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusemoe_kernels.ops.experts.gpu.activations import (
+    Activation,
+    activate,
+    dropout_factors,
+    split_halves,
+    unit_columns,
+)
+from fusemoe_kernels.ops.experts.gpu.groups import (
+    Groups,
+    block,
+    load_bias,
+    load_tile,
+    locate_tile,
+    source_rows,
+    store_tile,
+)
+from fusemoe_kernels.ops.experts.gpu.tiles import Tile
+from fusemoe_kernels.runtime.triton_launch import launch
+from fusemoe_kernels.runtime.triton_math import dot, narrow
+
+
+def narrow_forward(
+    groups: Groups,
+    tile: Tile,
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    activation: Activation,
+) -> Tensor:
+    """The experts' outputs [rows, out]. Unused rows are left unwritten."""
+    y = groups.new_rows(w2.shape[1])
+    launch(
+        _narrow_forward_kernel,
+        groups.pieces(tile.height),
+        x,
+        w1,
+        b1,
+        w2,
+        b2,
+        groups.counts,
+        groups.offsets,
+        groups.choices,
+        y,
+        *activation[1:],
+        **groups.constants,
+        D=x.shape[1],
+        UNITS=w2.shape[2],
+        OUT=w2.shape[1],
+        ACTIVATION=activation.name,
+        HALVES=activation.halves,
+        BM=tile.height,
+        BD=tile.width,
+        BU=tile.depth // activation.halves,
+        warps=tile.warps,
+        stages=tile.stages,
+    )
+    return y
+
+
+@triton.jit(do_not_specialize=["threshold"])
+def _narrow_forward_kernel(
+    x: tl.tensor,
+    w1: tl.tensor,
+    b1: tl.tensor,
+    w2: tl.tensor,
+    b2: tl.tensor,
+    counts: tl.tensor,
+    offsets: tl.tensor,
+    choices: tl.tensor,
+    y: tl.tensor,
+    seed: tl.tensor,
+    threshold: tl.tensor,
+    scale: tl.tensor,
+    E: tl.constexpr,
+    K: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    D: tl.constexpr,
+    UNITS: tl.constexpr,
+    OUT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    HALVES: tl.constexpr,
+    BM: tl.constexpr,
+    BD: tl.constexpr,
+    BU: tl.constexpr,
+) -> None:
+    Z: tl.constexpr = UNITS * HALVES
+    expert, first, count = locate_tile(counts, offsets, tl.program_id(0), E, BM)
+    if count > 0:
+        rows, used = first + tl.arange(0, BM), tl.arange(0, BM) < count
+        d, d_exist = block(0, D, BD)
+        o, o_exist = block(0, OUT, BD)
+        x_tile = load_tile(x, source_rows(choices, rows, used, K), used, d, d_exist, D, DTYPE)
+        total = tl.zeros([BM, BD], tl.float32)
+        for start in range(0, UNITS, BU):
+            units, real = block(start, UNITS, BU)
+            columns, exist = unit_columns(start, UNITS, BU, HALVES)
+            up = load_tile(w1 + expert * Z * D, columns, exist, d, d_exist, D, DTYPE)
+            down = load_tile(w2 + expert * OUT * UNITS, o, o_exist, units, real, UNITS, DTYPE)
+            both = dot(x_tile, tl.trans(up), None, PRECISION)
+            if b1 is not None:
+                both += load_bias(b1, expert, columns, exist, Z)[None, :]
+            z, values = split_halves(both, HALVES)
+            hidden, _, _ = activate(z, values, ACTIVATION, DTYPE)
+            if seed is not None:
+                hidden *= dropout_factors(seed, rows[:, None], units[None, :], threshold, scale)
+            total = dot(narrow(hidden, DTYPE), tl.trans(down), total, PRECISION)
+        if b2 is not None:
+            total += load_bias(b2, expert, o, o_exist, OUT)[None, :]
+        store_tile(y, rows, used, o, o_exist, OUT, total)

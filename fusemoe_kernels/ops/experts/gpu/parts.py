@@ -1,0 +1,200 @@
+"""The partial sums that a backward pass leaves, and the one kernel that adds them all up.
+
+Each sum is taken in a fixed order, where atomics would give other bits on every run.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusemoe_kernels.ops.experts.gpu.groups import Groups, block, load_tile, store_tile
+from fusemoe_kernels.runtime.triton_launch import ceil_div, launch, tile_size
+from fusemoe_kernels.runtime.triton_math import store
+
+_ELEMENTS = tl.constexpr(2048)  # that a program loads at a step
+_BIAS_BLOCK = tl.constexpr(64)  # a bias is short but has many parts, so several load at once
+
+
+class Gradients(NamedTuple):
+    """The gradients of expert_ffn's inputs, None where they are not wanted; or their parts.
+
+    As parts, `x` is [rows, D], `weights` is [rows, any] and the rest come from Groups.new_parts.
+    """
+
+    x: Tensor | None = None
+    weights: Tensor | None = None
+    w1: Tensor | None = None
+    b1: Tensor | None = None
+    w2: Tensor | None = None
+    b2: Tensor | None = None
+
+
+def sum_parts(
+    groups: Groups,
+    parts: Gradients,
+    grads: Gradients,
+    slots: Tensor | None,
+    weight_span: int,
+    bias_span: int,
+) -> None:
+    """Add up `parts` into `grads`, except where a part is the gradient itself."""
+    tokens, k = (0, 1) if slots is None else slots.shape
+    width, terms = (0 if part is None else part.shape[1] for part in parts[:2])
+    w1, b1, w2, b2 = (
+        0 if part is grad or grad is None else grad.numel() // groups.experts
+        for part, grad in zip(parts[2:], grads[2:], strict=True)
+    )
+    width_block, term_block = tile_size(width, 16, 256), tile_size(terms, 4, 256)
+    elements, bias_block = _ELEMENTS.value, _BIAS_BLOCK.value
+    token_programs = ceil_div(tokens, elements // width_block) * ceil_div(width, width_block)
+    choice_programs = ceil_div(tokens * k, elements // term_block) if terms else 0
+    expert_programs = ceil_div(w1, elements) + ceil_div(w2, elements)
+    expert_programs += ceil_div(b1, bias_block) + ceil_div(b2, bias_block)
+    launch(
+        _sum_parts_kernel,
+        groups.experts * expert_programs + token_programs + choice_programs,
+        *parts,
+        *grads,
+        groups.counts,
+        groups.offsets,
+        slots,
+        tokens,
+        token_programs,
+        weight_span,
+        bias_span,
+        E=groups.experts,
+        K=k,
+        D=width,
+        TERMS=terms,
+        W1=w1,
+        B1=b1,
+        W2=w2,
+        B2=b2,
+        BD=width_block,
+        BT=term_block,
+    )
+
+
+@triton.jit(do_not_specialize=["tokens", "token_programs", "weight_span", "bias_span"])
+def _sum_parts_kernel(
+    x_parts: tl.tensor,
+    weights_parts: tl.tensor,
+    w1_parts: tl.tensor,
+    b1_parts: tl.tensor,
+    w2_parts: tl.tensor,
+    b2_parts: tl.tensor,
+    x_grad: tl.tensor,
+    weights_grad: tl.tensor,
+    w1_grad: tl.tensor,
+    b1_grad: tl.tensor,
+    w2_grad: tl.tensor,
+    b2_grad: tl.tensor,
+    counts: tl.tensor,
+    offsets: tl.tensor,
+    slots: tl.tensor,
+    tokens: tl.tensor,
+    token_programs: tl.tensor,
+    weight_span: tl.tensor,
+    bias_span: tl.tensor,
+    E: tl.constexpr,
+    K: tl.constexpr,
+    D: tl.constexpr,
+    TERMS: tl.constexpr,
+    W1: tl.constexpr,
+    B1: tl.constexpr,
+    W2: tl.constexpr,
+    B2: tl.constexpr,
+    BD: tl.constexpr,
+    BT: tl.constexpr,
+) -> None:
+    """Each sum takes the next range of programs. A size of 0 skips it."""
+    at = tl.program_id(0)
+    at = _sum_pieces(at, b1_parts, b1_grad, counts, offsets, bias_span, E, B1, _BIAS_BLOCK)
+    at = _sum_pieces(at, b2_parts, b2_grad, counts, offsets, bias_span, E, B2, _BIAS_BLOCK)
+    at = _sum_pieces(at, w1_parts, w1_grad, counts, offsets, weight_span, E, W1, _ELEMENTS)
+    at = _sum_pieces(at, w2_parts, w2_grad, counts, offsets, weight_span, E, W2, _ELEMENTS)
+    if D > 0:  # noqa: SIM102 (this test is the compiler's, the next the program's)
+        if (at >= 0) & (at < token_programs):
+            _sum_token_rows(at, x_parts, x_grad, slots, tokens, K, D, BD)
+    if TERMS > 0:  # noqa: SIM102
+        if at >= token_programs:
+            _sum_row_terms(
+                at - token_programs, weights_parts, weights_grad, slots, tokens * K, TERMS, BT
+            )
+
+
+@triton.jit
+def _sum_pieces(
+    program: tl.tensor,
+    parts: tl.tensor,
+    grad: tl.tensor,
+    counts: tl.tensor,
+    offsets: tl.tensor,
+    span: tl.tensor,
+    E: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """grad[e] = the sum of expert e's parts. Returns the program's number among those after."""
+    BLOCKS: tl.constexpr = triton.cdiv(SIZE, BLOCK)
+    AT_ONCE: tl.constexpr = _ELEMENTS // BLOCK
+    if SIZE > 0:  # noqa: SIM102
+        if (program >= 0) & (program < E * BLOCKS):
+            expert = (program // BLOCKS).to(tl.int64)
+            columns, exist = block((program % BLOCKS).to(tl.int64) * BLOCK, SIZE, BLOCK)
+            first = tl.load(offsets + expert) // span + expert
+            count = tl.cdiv(tl.load(counts + expert), span).to(tl.int32)
+            total = tl.zeros([AT_ONCE, BLOCK], tl.float32)
+            for start in range(0, count, AT_ONCE):
+                piece = start + tl.arange(0, AT_ONCE)
+                total += load_tile(
+                    parts, first + piece, piece < count, columns, exist, SIZE, tl.float32
+                )
+            store(grad + expert * SIZE + columns, tl.sum(total, 0), exist)
+    return program - E * BLOCKS
+
+
+@triton.jit
+def _sum_token_rows(
+    program: tl.tensor,
+    parts: tl.tensor,
+    grad: tl.tensor,
+    slots: tl.tensor,
+    num_tokens: tl.tensor,
+    K: tl.constexpr,
+    D: tl.constexpr,
+    BD: tl.constexpr,
+) -> None:
+    """grad[t] = the sum of token t's rows."""
+    BLOCKS: tl.constexpr = triton.cdiv(D, BD)
+    AT_ONCE: tl.constexpr = _ELEMENTS // BD
+    tokens = (program // BLOCKS).to(tl.int64) * AT_ONCE + tl.arange(0, AT_ONCE)
+    columns, exist = block(program % BLOCKS * BD, D, BD)
+    total = tl.zeros([AT_ONCE, BD], tl.float32)
+    for j in range(K):
+        rows = tl.load(slots + tokens * K + j, tokens < num_tokens, -1)
+        total += load_tile(parts, rows, rows >= 0, columns, exist, D, tl.float32)
+    store_tile(grad, tokens, tokens < num_tokens, columns, exist, D, total)
+
+
+@triton.jit
+def _sum_row_terms(
+    program: tl.tensor,
+    parts: tl.tensor,
+    grad: tl.tensor,
+    slots: tl.tensor,
+    num_choices: tl.tensor,
+    TERMS: tl.constexpr,
+    BT: tl.constexpr,
+) -> None:
+    """grad[choice] = the sum of the terms in its row, or 0 if it has no row."""
+    AT_ONCE: tl.constexpr = _ELEMENTS // BT
+    choices = program.to(tl.int64) * AT_ONCE + tl.arange(0, AT_ONCE)
+    rows = tl.load(slots + choices, choices < num_choices, -1)
+    total = tl.zeros([AT_ONCE, BT], tl.float32)
+    for start in range(0, TERMS, BT):
+        terms, exist = block(start, TERMS, BT)
+        total += load_tile(parts, rows, rows >= 0, terms, exist, TERMS, tl.float32)
+    store(grad + choices, tl.sum(total, 1), choices < num_choices)
