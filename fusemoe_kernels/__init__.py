@@ -1,6 +1,7 @@
 """Fused CUDA, Triton and CPU kernels for FuseMoE."""
 
 from fusemoe_kernels import compat, data, distributed, monitor, nn, reference
+from fusemoe_kernels.compat import accelerate
 from fusemoe_kernels.ops.attention.functions import mtand_attention
 from fusemoe_kernels.ops.experts.functions import expert_ffn, grouped_linear
 from fusemoe_kernels.ops.gate.functions import balance_loss, topk_gate, topk_select
@@ -12,6 +13,7 @@ from fusemoe_kernels.runtime.backend import use_backend
 __all__ = [
     "Gating",
     "RoutingPlan",
+    "accelerate",
     "balance_loss",
     "combine",
     "combine_log_mixture",

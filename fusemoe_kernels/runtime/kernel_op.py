@@ -14,7 +14,8 @@ from fusemoe_kernels.runtime.backend import Family
 
 Allocate = TypeVar("Allocate", bound=Callable[..., Any])
 
-_library = torch.library.Library("fusemoe_kernels", "DEF")
+NAMESPACE = "fusemoe_kernels"
+_library = torch.library.Library(NAMESPACE, "DEF")
 
 
 def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Allocate], Allocate]:
@@ -44,7 +45,7 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
         _library.define(name + torch.library.infer_schema(allocate, mutates_args=()))
         for device_type in ("CPU", "CUDA"):
             _library.impl(name, run, device_type)
-        torch.library.register_fake(f"fusemoe_kernels::{name}", allocate, lib=_library)
+        torch.library.register_fake(f"{NAMESPACE}::{name}", allocate, lib=_library)
         return cast(Allocate, getattr(torch.ops.fusemoe_kernels, name).default)
 
     return register
