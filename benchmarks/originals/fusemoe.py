@@ -15,7 +15,7 @@ class multiTimeAttention(PerChannelAttention):
         if mask is not None and mask.ndim == 2:
             mask = mask[..., None]
         weights = self.channel_weights(query, key, mask, -1e4)
-        return self.mix(F.dropout(weights, dropout, self.training), value)
+        return self.mix(F.dropout(weights, dropout or 0.0, self.training), value)
 
 
 class GELUActivation(nn.Module):
