@@ -10,6 +10,7 @@ from fusemoe_kernels.compat.attention import ProjectedAttention
 from fusemoe_kernels.compat.experts import RowExperts
 from fusemoe_kernels.compat.routers import GATINGS, Routers, supply_unsaved_routers
 from fusemoe_kernels.compat.state import State
+from fusemoe_kernels.nn.observation import Observation, observers, report
 from fusemoe_kernels.ops.routing.functions import combine, combine_log_mixture, route
 from fusemoe_kernels.runtime.autograd import sum_dtype
 from fusemoe_kernels.runtime.checks import (
@@ -167,9 +168,13 @@ class MoE(_Mixture, Routers):
         if disjoint:
             firsts = torch.arange(0, self.experts.count, self.experts.shape[1], device=x.device)
             indices = indices + firsts[:, None, None]
-        plan = route(indices.flatten(0, -2), self.experts.count)
-        rows = self.experts(x.flatten(0, -2), plan)
-        y = combine_log_mixture(rows, gating.weights.flatten(0, -2), plan)
+        indices, weights = indices.flatten(0, -2), gating.weights.flatten(0, -2)
+        if observers:
+            names = [""] if joint else [str(m) for m in range(self.num_modalities)]
+            shapes, pools = dict.fromkeys(names, x.shape[-2:-1]), len(names) if disjoint else 1
+            report(self, Observation(shapes, indices, indices, weights, self.experts.count, pools))
+        plan = route(indices, self.experts.count)
+        y = combine_log_mixture(self.experts(x.flatten(0, -2), plan), weights, plan)
         return y if joint else y.unflatten(0, x.shape[:2]).sum(0), aux
 
     def _stacked(self, x: Tensor | Sequence[Tensor]) -> Tensor:
@@ -230,10 +235,13 @@ class HierarchicalMoE(_Mixture):
         chosen = outer.indices[..., None].expand(-1, -1, self.k[1])  # [B, outer k, inner k]
         indices = chosen * count + inner.indices.transpose(0, 1).gather(1, chosen)
         weights = outer.weights[..., None] * inner.weights.transpose(0, 1).gather(1, chosen)
-        plan = route(indices.flatten(1), self.experts.count)
+        indices, weights = indices.flatten(1), weights.flatten(1)
+        if observers:
+            report(self, Observation({"": x.shape[:1]}, indices, indices, weights, groups * count))
+        plan = route(indices, self.experts.count)
         rows = self.experts(x, plan)
         logs = rows.log_softmax(1, dtype=sum_dtype(rows))
-        return combine(logs, weights.flatten(1), plan), outer_loss + inner_loss
+        return combine(logs, weights, plan), outer_loss + inner_loss
 
     def _load_from_state_dict(self, state_dict: State, prefix: str, *rest: Any) -> None:  # type: ignore[override]
         routers = {"outer.": self.outer, "inner.": self.inner}

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusemoe_kernels.compat.state import SavedInPieces, State, warn_once_per_load
+from fusemoe_kernels.nn.gates import MIN_NOISE_SCALE
 from fusemoe_kernels.ops.gate.functions import balance_loss, topk_gate
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.runtime.autograd import no_autocast, sum_dtype
@@ -55,7 +56,7 @@ class Routers(SavedInPieces):
         if noisy:
             dtype = sum_dtype(x, self.w_noise)
             with no_autocast(x.device):
-                scale = F.softplus(x.to(dtype) @ self.w_noise.to(dtype)) + 0.01
+                scale = F.softplus(x.to(dtype) @ self.w_noise.to(dtype)) + MIN_NOISE_SCALE
             # One draw for each router, so that a seed gives the original's routing.
             shape = scale.shape[-2:]
             draws = [torch.randn(shape, dtype=dtype, device=x.device) for _ in range(groups)]
@@ -63,6 +64,9 @@ class Routers(SavedInPieces):
         gating = topk_gate(
             x, self.w_gate.mT, k, kind=kind, noise=noise, normalize="topk", token_mask=token_mask
         )
+        if not noisy and torch.is_grad_enabled():
+            unused = self.w_noise[..., :0].sum()  # a gradient of 0, and not None, as DDP needs
+            gating = Gating(gating.weights + unused, gating.indices, gating.logits)
         options: dict[str, Any] = {"groups": groups, "noise": noise, "noise_scale": scale}
         if isinstance(loss_coef, Tensor):  # a schedule that lives on the device
             return gating, loss_coef * balance_loss(gating, "cv2", **options)

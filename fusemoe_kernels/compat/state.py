@@ -13,6 +13,7 @@ class SavedInPieces(nn.Module):
     """A module whose state dict has a key for each slice of its stacked parameters.
 
     The saved slices are views, so writing to them changes the module, as with any state dict.
+    Under FSDP, which needs the parameters' own names, the stacks are saved whole. Both forms load.
     """
 
     def piece_keys(self) -> dict[str, list[str]]:
@@ -24,6 +25,8 @@ class SavedInPieces(nn.Module):
     ) -> State:
         state = super().state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)  # type: ignore[type-var]
         assert state is not None
+        if is_under_fsdp(self):
+            return state
         stacks = [
             zip(keys, state.pop(prefix + name).unbind(), strict=True)
             for name, keys in self.piece_keys().items()
@@ -53,6 +56,10 @@ class SavedInPieces(nn.Module):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)  # set by both generations of FSDP
 
 
 def _take(state: State, keys: list[str], stack: Tensor, errors: list[str]) -> State:

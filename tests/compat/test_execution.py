@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from fusemoe_kernels import monitor
 from fusemoe_kernels.accuracy import TOLERANCES
 from fusemoe_kernels.compat import tutorial
 from tests.compat.cases import (
@@ -113,3 +114,22 @@ def test_copies_and_pickles(kind):
     layer, args = randomize_routers(make(kind)), arguments(kind)
     for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert_close(seeded_call(twin, args), seeded_call(layer, args), 0)
+
+
+@pytest.mark.parametrize(
+    "kind, modalities, choices",
+    [
+        ("joint", [""], 6 * 2),
+        ("disjoint", ["0", "1"], 6 * 2),
+        ("hierarchical", [""], 6 * 4),
+        ("separated", ["vitals", "labs"], 6 * 3 * 2),
+    ],
+)
+def test_the_monitor_sees_the_routing(kind, modalities, choices):
+    layer = make(kind)
+    with monitor.record(layer) as recording:
+        layer(*arguments(kind))
+    (tallies,) = recording.layers.values()
+    assert {name: tally.served.sum() for name, tally in tallies.items()} == dict.fromkeys(
+        modalities, choices
+    )

@@ -108,6 +108,8 @@ def test_noise_needs_train_and_training_mode_and_noisy_gating(kind):
     layer.noisy_gating = False
     assert_close(layer.train()(*args), clean, 0)
     assert torch.equal(state, torch.get_rng_state())
+    layer(*args)[0].sum().backward()
+    assert all(parameter.grad is not None for parameter in layer.parameters())  # as DDP needs
 
 
 def test_one_expert_gives_its_log_softmax_and_no_loss():

@@ -10,7 +10,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fusemoe_kernels.compat import accelerate
-from tests.compat.cases import arguments, original, seeded_call
+from tests.compat.cases import (
+    arguments,
+    assert_close,
+    make,
+    original,
+    randomize_routers,
+    seeded_call,
+)
 
 
 def train_step(layer, kind, optimizer):
@@ -90,13 +97,36 @@ def test_ddp_works_after_the_swap(one_rank):
     assert [train_step(wrapped, "permod", optimizer) for _ in range(2)] == [[], []]
 
 
-def test_fsdp_is_refused(one_rank):
+def shard(model, generation):
     from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
-    sharded = nn.Sequential(original("joint"))
-    fully_shard(sharded, mesh=dist.init_device_mesh("cpu", (1,)))
+    if generation == 2:
+        return fully_shard(model, mesh=dist.init_device_mesh("cpu", (1,)))
     with pytest.warns(UserWarning, match="NO_SHARD"):
-        wrapped = FullyShardedDataParallel(original("joint"), device_id=torch.device("cpu"))
-    for given in (sharded, sharded[0], wrapped, wrapped.module):
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+
+
+@pytest.mark.parametrize("generation", [1, 2])
+def test_fsdp_is_refused_from_outside_and_inside(one_rank, generation):
+    layer = original("joint")
+    for given in (shard(nn.Sequential(layer), generation), layer):
         with pytest.raises(ValueError, match="under FSDP"):
             accelerate(given)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("generation", [1, 2])
+def test_fsdp_after_the_swap_saves_what_a_plain_stand_in_loads(one_rank, generation):
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+    layer, plain, args = randomize_routers(original("permod")), make("permod"), arguments("permod")
+    accelerate(layer)
+    sharded = shard(layer, generation)
+    outputs = seeded_call(sharded, args)
+    outputs[0].sum().backward()
+    torch.optim.SGD(sharded.parameters(), 0.1).step()
+    plain.load_state_dict(
+        get_model_state_dict(sharded, options=StateDictOptions(full_state_dict=True))
+    )
+    assert not torch.equal(seeded_call(plain, args)[0], outputs[0])
+    assert_close(seeded_call(plain, args), seeded_call(sharded, args), 0)

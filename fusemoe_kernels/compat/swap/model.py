@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fusemoe_kernels.compat.state import is_under_fsdp
 from fusemoe_kernels.compat.swap.optimizers import retire
 from fusemoe_kernels.compat.swap.probe import probe
 from fusemoe_kernels.compat.swap.recipes import NOT_SWAPPED, RECIPES
@@ -70,7 +71,7 @@ def _refuse_distributed(model: nn.Module) -> None:
         wrappers = [x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel)]
     if any(modules.intersection(wrapper.modules()) for wrapper in wrappers):
         wrapper_name = "DistributedDataParallel"
-    elif any(getattr(m, "_is_fsdp_managed_module", False) for m in modules):
+    elif any(is_under_fsdp(module) for module in modules):
         wrapper_name = "FSDP"
     else:
         return

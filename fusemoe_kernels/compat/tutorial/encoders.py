@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusemoe_kernels.nn.common import zero_masked
 from fusemoe_kernels.runtime.checks import check_int, check_same, check_tensor
 
 NUM_QUERY_TIMES = 16
@@ -53,7 +54,7 @@ class IrregularTimeEncoder(nn.Module):
         check_same("shape", "times", times.shape, "values' [B, L, 1]", (*values.shape[:2], 1))
         check_same("shape", "mask", mask.shape, "values' [B, L]", values.shape[:2])
         real = mask != 0
-        values, times = (torch.where(real[..., None], x, 0) for x in (values, times))
+        values, times = (zero_masked(x, real) for x in (values, times))
         queries, keys, carried = (self._split_heads(x) for x in self._project(values, times))
 
         # A sample with no steps attends to its padding, and the result is then dropped.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fusemoe_kernels.compat.experts import SequentialExperts
 from fusemoe_kernels.compat.state import State
+from fusemoe_kernels.nn.observation import Observation, observers, report
 from fusemoe_kernels.ops.gate.functions import topk_gate, topk_select
 from fusemoe_kernels.ops.routing.functions import route
 from fusemoe_kernels.runtime.checks import check_int, check_positive, check_same, check_tensor
@@ -91,6 +92,9 @@ class SeparatedRouterMoELayer(nn.Module):
         gates = _probabilities(x.flatten(1, 2), routers)
         # A second softmax, over probabilities: the tutorial's checkpoints were trained with it.
         weights, indices, _ = topk_select(gates.flatten(0, 1), self.top_k, normalize="topk")
+        if observers:
+            shapes = dict.fromkeys(modal_encoded_dict, x.shape[1:3])
+            report(self, Observation(shapes, indices, indices, weights, self.num_experts))
         mixed = self.experts(x.flatten(0, 2), weights, route(indices, self.num_experts))
         fused = mixed.view(x.shape).mean(0, dtype=x.dtype)
         return (fused, gates.unflatten(1, x.shape[1:3])) if return_gates else fused
