@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/experts/layout.h"
+#include "cpu/experts/multiply.h"
 
 namespace fk::FK_ISA {
 
@@ -27,22 +28,10 @@ class ExpertSums {
   Buffer<float> partials_{0};
 };
 
-// A float32 matrix in which to add up what belongs in `target`: itself, or else part of `scratch`.
-class Accumulator {
- public:
-  Accumulator(const Matrix& target, const Tile& scratch)
-      : sums(target.dtype == DType::kFloat32 ? target
-                                             : scratch.shaped(target.rows, target.columns)),
-        target_(target) {}
-
-  void flush() const {
-    if (target_ && sums.cached) copy(sums, target_);
-  }
-
-  const Matrix sums;
-
- private:
-  const Matrix target_;
-};
+// Has products add up to `target`: in place if it is float32, and otherwise in `scratch`.
+inline Result summing_to(const Matrix& target, const Tile& scratch) {
+  if (!target || target.dtype == DType::kFloat32) return {target};
+  return {scratch.shaped(target.rows, target.columns), false, target};
+}
 
 }  // namespace fk::FK_ISA

@@ -6,11 +6,15 @@
 namespace fk::FK_ISA {
 namespace {
 
-constexpr int64_t kTileFloats = 1 << 16;
+int64_t block_rows(In w2, int64_t width) {
+  return w2.size[2] * (width + w2.size[1]) <= 1 << 18 ? kShortBlock : kTallBlock;
+}
 
+// A tile of few rows is made wide, so that the weights are read in long stretches.
 int64_t units_in_tile(const Layout& layout, int64_t hidden) {
-  const int64_t fitting = kTileFloats / std::max<int64_t>(layout.tallest, 1) / 256 * 256;
-  return std::clamp<int64_t>(hidden, 1, fitting);
+  const int64_t short_fit = kShortBlock / std::max<int64_t>(layout.tallest, 1) * 256;
+  const int64_t widest = layout.tallest > kShortBlock ? 512 : short_fit;
+  return std::clamp<int64_t>(hidden, 1, even_part(hidden, widest, kUnitGroup));
 }
 
 // What dropout multiplies these columns of a row by.
@@ -29,7 +33,7 @@ Ffn::Ffn(In x, In weights, In w1, In b1, In w2, In slots, In counts, In offsets,
       dtype(dtype),
       activation(activation_named(activation_name)),
       dropout(seed, dropout_p),
-      layout(counts, offsets, choices.size[0]),
+      layout(counts, offsets, choices.size[0], block_rows(w2, x.size[1])),
       width(x.size[1]),
       hidden(w2.size[2]),
       out_width(w2.size[1]),
@@ -59,10 +63,14 @@ Matrix Ffn::gathered(In by_token) const {
   return matrix;
 }
 
-bool Ffn::fuses(int64_t tasks) const {
-  constexpr int64_t kWidest = 512, kEnoughTasks = 8, kSmallWeights = 1 << 17;
-  return std::max(width, out_width) <= kWidest &&
-         (tasks >= kEnoughTasks || hidden * (width + out_width) <= kSmallWeights);
+bool Ffn::fuses(int64_t most_rows) const {
+  // Each thread's scratch holds whole rows, and for 16-bit gradients a whole expert.
+  const int64_t parameters = hidden * (halves * width + out_width);
+  if (std::max(width, out_width) > 2048 || parameters > 1 << 22) return false;
+  // The longest task must be a small share of the work, or over in a moment.
+  const int64_t longest = most_rows + kTrafficInRows;
+  const int64_t total = layout.used_rows + kTrafficInRows * int64_t(layout.blocks.size());
+  return 12 * longest <= total || longest * parameters <= 1 << 23;
 }
 
 HiddenTile::HiddenTile(const Ffn& ffn, bool for_backward)
@@ -81,8 +89,8 @@ void HiddenTile::compute(const Matrix& x) {
   for (int half = 0; half < ffn_.halves; ++half) {
     const Range own = ffn_.preactivations_of(units_, half);
     const Matrix weight = matrix_of(ffn_.w1, block_.expert).rows_in(own);
-    multiply(Product::kOutput, x, weight, preactivations(half), ffn_.dtype);
-    add_bias(bias_of(ffn_.b1, block_.expert).columns_in(own), preactivations(half));
+    const Matrix z = preactivations(half), bias = bias_of(ffn_.b1, block_.expert).columns_in(own);
+    multiply(Product::kOutput, x, weight, {z, false, bias ? z : Matrix{}, bias}, ffn_.dtype);
   }
 }
 
@@ -118,7 +126,7 @@ void HiddenTile::activate() {
 
 void HiddenTile::differentiate(const Matrix& grad, const Matrix& group_sums) {
   const Matrix weight = matrix_of(ffn_.w2, block_.expert).columns_in(units_);
-  multiply(Product::kInputGrad, grad, weight, hidden(), ffn_.dtype);
+  multiply(Product::kInputGrad, grad, weight, {hidden()}, ffn_.dtype);
 
   const Dropout dropout = ffn_.dropout;
   const Range units = units_;

@@ -26,8 +26,8 @@ struct Ffn {
     return {half * hidden + units.first, units.count};
   }
 
-  // Whether to fuse a pass that would have this many tasks.
-  bool fuses(int64_t tasks) const;
+  // Whether to fuse a pass whose longest task would have this many rows.
+  bool fuses(int64_t most_rows) const;
 
   In w1, b1, w2;
   const DType dtype;

@@ -17,11 +17,16 @@ struct Backward {
 
   int64_t unit_groups() const { return ceil_div(ffn.hidden, kUnitGroup); }
 
+  bool wants_below_w2() const {
+    return x_grad.numel() + weights_grad.numel() + w1_grad.numel() + b1_grad.numel() > 0;
+  }
+
   void hidden_units(HiddenTile& tile, const Block& block, Range units, const Matrix& x_rows,
                     const Matrix& grad_rows, const Matrix& group_sums) const {
     tile.move_to(block, units);
     saved ? tile.restore(saved) : tile.compute(x_rows);
-    tile.differentiate(grad_rows, group_sums);
+    // Without its columns, the gradient is not carried back through w2.
+    tile.differentiate(grad_rows.columns_in({0, wants_below_w2() ? ffn.out_width : 0}), group_sums);
   }
 
   // A routing weight's gradient is grad . (hidden @ w2.T + b2). The first term is in `group_sums`,
@@ -78,16 +83,18 @@ void Backward::fused(const std::vector<Segment>& segments) const {
   parallel_tasks(order.size(), make_scratch, [&](int64_t task, Scratch& scratch) {
     const int64_t number = order[task];
     const Range blocks = segments[number].blocks;
-    const Accumulator w1_total(w1_sums.of_segment(number), scratch.w1_grad);
-    const Accumulator w2_total(w2_sums.of_segment(number), scratch.w2_grad);
+    const Result w1_total = summing_to(w1_sums.of_segment(number), scratch.w1_grad);
+    const Result w2_total = summing_to(w2_sums.of_segment(number), scratch.w2_grad);
     HiddenTile& tile = scratch.tile;
 
     for (int64_t i = blocks.first; i < blocks.end(); ++i) {
       const Block& block = ffn.layout.blocks[i];
-      const bool started = i > blocks.first;
+      const Result w1_term = w1_total.for_term({i - blocks.first, 1}, blocks.count);
+      const Result w2_term = w2_total.for_term({i - blocks.first, 1}, blocks.count);
       const Matrix x_rows = scratch.x.shaped(block.rows.count, ffn.width);
       const Matrix grad_rows = scratch.grad.shaped(block.rows.count, ffn.out_width);
-      const Matrix x_sums = scratch.x_grad.shaped(block.rows.count, ffn.width);
+      const Result x_total{scratch.x_grad.shaped(block.rows.count, ffn.width), false,
+                           wants_x ? rows_grad.matrix().rows_in(block.rows) : Matrix{}};
       const Matrix group_sums = scratch.group_sums.shaped(block.rows.count, unit_groups());
       copy(x.rows_in(block.rows), x_rows);
       copy(grad.rows_in(block.rows), grad_rows);
@@ -95,28 +102,24 @@ void Backward::fused(const std::vector<Segment>& segments) const {
       for_each_part({0, ffn.hidden}, ffn.tile_units, [&](Range units) {
         hidden_units(tile, block, units, x_rows, grad_rows, group_sums);
         if (w2_sums)
-          multiply(Product::kWeightGrad, grad_rows, tile.hidden(), w2_total.sums.columns_in(units),
-                   ffn.dtype, started);
+          multiply(Product::kWeightGrad, grad_rows, tile.hidden(), w2_term.columns_in(units),
+                   ffn.dtype);
         for (int half = 0; half < ffn.halves; ++half) {
           const Matrix z_grad = tile.preactivations(half);
           const Range own = ffn.preactivations_of(units, half);
           if (b1_sums) add_rows(z_grad, nullptr, b1_sums.of_segment(number).row(0) + own.first);
           if (w1_sums)
-            multiply(Product::kWeightGrad, z_grad, x_rows, w1_total.sums.rows_in(own), ffn.dtype,
-                     started);
+            multiply(Product::kWeightGrad, z_grad, x_rows, w1_term.rows_in(own), ffn.dtype);
           if (wants_x)
             multiply(Product::kInputGrad, z_grad, matrix_of(ffn.w1, block.expert).rows_in(own),
-                     x_sums, ffn.dtype, own.first > 0);
+                     x_total.for_term(own, ffn.halves * ffn.hidden), ffn.dtype);
         }
       });
 
-      if (wants_x) copy(x_sums, rows_grad.matrix().rows_in(block.rows));
       if (b2_sums)
         add_rows(grad_rows, &ffn.row_weights[block.rows.first], b2_sums.of_segment(number).row(0));
       finish_weights_grad(block, grad_rows, group_sums);
     }
-    w1_total.flush();
-    w2_total.flush();
   });
 
   for (const ExpertSums* sums : {&w1_sums, &b1_sums, &w2_sums, &b2_sums}) sums->finish();
@@ -180,7 +183,9 @@ void ffn_backward(In grad, In x, In weights, In w1, In b1, In w2, In b2, In slot
   std::fill_n(weights_grad.as<float>(), weights_grad.numel(), 0.f);  // for the dropped choices
   // At this length a segment's partial sums are smaller than its hidden layer would be.
   const std::vector<Segment> segments = ffn.layout.segments(2 * (ffn.width + ffn.out_width));
-  ffn.fuses(segments.size()) ? pass.fused(segments) : pass.staged();
+  int64_t most_rows = 0;
+  for (const Segment& segment : segments) most_rows = std::max(most_rows, segment.rows.count);
+  ffn.fuses(most_rows) ? pass.fused(segments) : pass.staged();
 }
 
 }  // namespace fk::FK_ISA

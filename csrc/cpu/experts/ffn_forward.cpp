@@ -30,16 +30,15 @@ struct Forward {
     parallel_tasks(ffn.layout.blocks.size(), make_scratch, [&](int64_t task, Scratch& scratch) {
       const Block& block = ffn.layout.blocks[task];
       const Matrix rows = scratch.x.shaped(block.rows.count, ffn.width);
-      const Matrix sums = scratch.y.shaped(block.rows.count, ffn.out_width);
+      const Result result{scratch.y.shaped(block.rows.count, ffn.out_width), false,
+                          y.rows_in(block.rows), bias_of(b2, block.expert)};
       copy(x.rows_in(block.rows), rows);
       for_each_part({0, ffn.hidden}, ffn.tile_units, [&](Range units) {
         hidden_units(scratch.tile, block, units, rows);
         multiply(Product::kOutput, scratch.tile.hidden(),
-                 matrix_of(ffn.w2, block.expert).columns_in(units), sums, ffn.dtype,
-                 units.first > 0);
+                 matrix_of(ffn.w2, block.expert).columns_in(units),
+                 result.for_term(units, ffn.hidden), ffn.dtype);
       });
-      add_bias(bias_of(b2, block.expert), sums);
-      copy(sums, y.rows_in(block.rows));
     });
   }
 
@@ -67,7 +66,7 @@ void ffn_forward(In x, In weights, In w1, In b1, In w2, In b2, In slots, In coun
                 activation, out.dtype);
   const Temporary y(out.dtype, ffn.layout.rows, ffn.out_width);
   const Forward pass{ffn, b2, ffn.gathered(x), matrix_of(preactivations), y.matrix()};
-  ffn.fuses(ffn.layout.blocks.size()) ? pass.fused() : pass.staged();
+  ffn.fuses(ffn.layout.tallest) ? pass.fused() : pass.staged();
   if (pass.saved.rows > 0) ffn.layout.zero_unused(pass.saved);
   sum_choices(y.tensor, weights, slots, out);
 }

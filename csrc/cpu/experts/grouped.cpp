@@ -6,12 +6,12 @@
 namespace fk::FK_ISA {
 namespace {
 
-constexpr int64_t kTileFloats = 1 << 17;
+constexpr int64_t kTileFloats = kTallBlock * 512;
 
 // The widest tile for blocks of this height: few rows want long stretches of memory.
 int64_t tile_width(const Layout& layout, int64_t columns) {
-  const int64_t fitting = kTileFloats / std::max<int64_t>(layout.tallest, 16) / 256 * 256;
-  return std::clamp<int64_t>(columns, 1, fitting);
+  const int64_t fitting = kTileFloats / std::max<int64_t>(layout.tallest, 32) / 256 * 256;
+  return std::max<int64_t>(1, std::min(columns, even_part(columns, fitting, 64)));
 }
 
 }  // namespace
@@ -25,12 +25,12 @@ void multiply_rows(const Layout& layout, Product product, const Matrix& a, In we
     const Block& block = layout.blocks[pieces[task].owner];
     const Matrix matrix = matrix_of(weight, block.expert);
     for_each_part(pieces[task].columns, width, [&](Range columns) {
-      const Matrix sums = tile.shaped(block.rows.count, columns.count);
+      const Result result{tile.shaped(block.rows.count, columns.count), false,
+                          out.rows_in(block.rows).columns_in(columns),
+                          bias_of(bias, block.expert).columns_in(columns)};
       const bool forward = product == Product::kOutput;
       multiply(product, a.rows_in(block.rows),
-               forward ? matrix.rows_in(columns) : matrix.columns_in(columns), sums, dtype);
-      add_bias(bias_of(bias, block.expert).columns_in(columns), sums);
-      copy(sums, out.rows_in(block.rows).columns_in(columns));
+               forward ? matrix.rows_in(columns) : matrix.columns_in(columns), result, dtype);
     });
   });
 }
@@ -45,7 +45,7 @@ void sum_gradients(const Layout& layout, const Matrix& grad, const Matrix& input
   // A piece's columns are those of `grad`, which are rows of the weight.
   const std::vector<Piece> pieces = share_out(segments, grad.columns, 48);
   const int64_t width = tile_width(layout, input.columns);
-  const int64_t height = std::clamp<int64_t>(round_up(kTileFloats / width, 48), 48, 384);
+  const int64_t height = std::clamp<int64_t>(round_up(kTileFloats / width, 48), 48, kTallBlock);
   const bool narrowed = weight_grad.dtype != DType::kFloat32;
   const auto make_tile = [&] { return Tile(narrowed ? std::min(height, grad.columns) : 0, width); };
   parallel_tasks(pieces.size(), make_tile, [&](int64_t task, const Tile& tile) {
@@ -53,18 +53,17 @@ void sum_gradients(const Layout& layout, const Matrix& grad, const Matrix& input
     const Range blocks = segments[number].blocks;
     for_each_part(pieces[task].columns, height, [&](Range outputs) {
       for_each_part({0, weight_sums ? input.columns : 0}, width, [&](Range inputs) {
-        const Accumulator total(weight_sums.of_segment(number).rows_in(outputs).columns_in(inputs),
-                                tile);
+        const Result total =
+            summing_to(weight_sums.of_segment(number).rows_in(outputs).columns_in(inputs), tile);
         for (int64_t i = blocks.first; i < blocks.end(); ++i) {
           const Range rows = layout.blocks[i].rows;
           const Matrix left = grad.rows_in(rows).columns_in(outputs);
-          multiply(Product::kWeightGrad, left, input.rows_in(rows).columns_in(inputs), total.sums,
-                   dtype, i > blocks.first);
+          multiply(Product::kWeightGrad, left, input.rows_in(rows).columns_in(inputs),
+                   total.for_term({i - blocks.first, 1}, blocks.count), dtype);
           if (bias_sums && inputs.first == 0)
             add_rows(left, bias_factors ? bias_factors + rows.first : nullptr,
                      bias_sums.of_segment(number).row(0) + outputs.first);
         }
-        total.flush();
       });
     });
   });
@@ -73,14 +72,14 @@ void sum_gradients(const Layout& layout, const Matrix& grad, const Matrix& input
 }
 
 void grouped_product(In rows, In weight, In bias, In counts, In offsets, In, Implied, Out out) {
-  const Layout layout(counts, offsets, rows.size[0]);
+  const Layout layout(counts, offsets, rows.size[0], kTallBlock);
   multiply_rows(layout, Product::kOutput, matrix_of(rows), weight, bias, matrix_of(out), out.dtype);
   layout.zero_unused(matrix_of(out));
 }
 
 void grouped_product_backward(In grad, In rows, In weight, In, In counts, In offsets, In, Implied,
                               Out rows_grad, Out weight_grad, Out bias_grad) {
-  const Layout layout(counts, offsets, rows.size[0]);
+  const Layout layout(counts, offsets, rows.size[0], kTallBlock);
   if (rows_grad.numel() > 0) {
     const Matrix out = matrix_of(rows_grad);
     multiply_rows(layout, Product::kInputGrad, matrix_of(grad), weight, {}, out, grad.dtype);

@@ -3,15 +3,8 @@
 #include "cpu/experts/microkernels.h"
 
 namespace fk::FK_ISA {
-namespace {
 
-// Enough rows to pay for packing a weight, and few enough for their tiles to stay in cache.
-constexpr int64_t kBlockRows = 252;
-constexpr int64_t kSegmentsWanted = 64;
-
-}  // namespace
-
-Layout::Layout(In counts, In offsets, int64_t rows) : rows(rows) {
+Layout::Layout(In counts, In offsets, int64_t rows, int64_t block_rows) : rows(rows) {
   if (counts.dtype != DType::kInt64 || offsets.dtype != DType::kInt64 ||
       offsets.numel() < counts.numel())
     throw std::invalid_argument("plan must have int64 counts [E] and offsets [E + 1]");
@@ -21,8 +14,7 @@ Layout::Layout(In counts, In offsets, int64_t rows) : rows(rows) {
     if (own.count < 0 || own.first < end || own.count > rows - own.first)
       throw std::invalid_argument(
           "plan must give the experts separate rows, in order, as fk.route does");
-    const int64_t even = ceil_div(own.count, ceil_div(own.count, kBlockRows));
-    for_each_part(own, round_up(even, kTileRows), [&](Range part) {
+    for_each_part(own, even_part(own.count, block_rows, kTileRows), [&](Range part) {
       blocks.push_back({expert, part});
       tallest = std::max(tallest, part.count);
     });
@@ -32,7 +24,8 @@ Layout::Layout(In counts, In offsets, int64_t rows) : rows(rows) {
 }
 
 std::vector<Segment> Layout::segments(int64_t shortest) const {
-  const int64_t length = std::max({shortest, used_rows / kSegmentsWanted, kBlockRows / 2});
+  constexpr int64_t kSegmentsWanted = 64;
+  const int64_t length = std::max({shortest, used_rows / kSegmentsWanted, kShortBlock});
   std::vector<Segment> found;
   for (int64_t first = 0, end = 0; first < int64_t(blocks.size()); first = end) {
     const int64_t expert = blocks[first].expert;

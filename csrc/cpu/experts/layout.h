@@ -7,6 +7,12 @@
 
 namespace fk::FK_ISA {
 
+// Short blocks keep their tiles in the L2 cache. Tall ones pack each weight less often.
+constexpr int64_t kShortBlock = 264, kTallBlock = 528;
+
+// Reading a weight takes about as long as multiplying this many rows by it.
+constexpr int64_t kTrafficInRows = 16;
+
 // Rows of one expert that go through a product together.
 struct Block {
   int64_t expert;
@@ -29,7 +35,7 @@ struct Piece {
 // Only pieces, which do not, depend on the number of threads.
 struct Layout {
   // Throws unless every expert's rows lie in order among the first `rows`.
-  Layout(In counts, In offsets, int64_t rows);
+  Layout(In counts, In offsets, int64_t rows, int64_t block_rows);
 
   // An expert is cut only into segments of at least about `shortest` rows.
   std::vector<Segment> segments(int64_t shortest) const;
@@ -46,7 +52,7 @@ struct Layout {
 // Each starts at a multiple of `unit`.
 template <class Owner>
 std::vector<Piece> share_out(const std::vector<Owner>& owners, int64_t columns, int64_t unit) {
-  constexpr int64_t kPiecesPerThread = 6, kTrafficInRows = 16;  // reading a weight costs too
+  constexpr int64_t kPiecesPerThread = 6;
   int64_t total = 0;
   for (const Owner& owner : owners) total += owner.rows.count + kTrafficInRows;
   const int64_t wanted = thread_count > 1 ? kPiecesPerThread * thread_count : 1;

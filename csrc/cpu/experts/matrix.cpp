@@ -33,19 +33,6 @@ float dot(const Matrix& a, const Matrix& b) {
   return reduce_sum(total);
 }
 
-void add_bias(const Matrix& bias, const Matrix& sums) {
-  if (!bias) return;
-  with_float_type(bias.dtype, [&](auto type) {
-    const auto* const terms = bias.row<decltype(type)>(0);
-    for (int64_t i = 0; i < sums.rows; ++i) {
-      float* const sum = sums.row(i);
-      for_each_vector(sums.columns, [&](int64_t j, int64_t n) {
-        store(sum + j, load(sum + j, n) + load(terms + j, n), n);
-      });
-    }
-  });
-}
-
 void add_rows(const Matrix& from, const float* factors, float* sum) {
   with_float_type(from.dtype, [&](auto type) {
     // A few rows at a time: they stay in cache, and short sums round less.

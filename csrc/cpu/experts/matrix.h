@@ -20,6 +20,11 @@ void for_each_part(Range whole, int64_t longest, Body&& body) {
   while ((first += longest) < whole.end());
 }
 
+// The length, a multiple of `unit` as `longest` is, that cuts `count` into the fewest, even parts.
+inline int64_t even_part(int64_t count, int64_t longest, int64_t unit) {
+  return count > longest ? round_up(ceil_div(count, ceil_div(count, longest)), unit) : longest;
+}
+
 // Row-major. A default-constructed one stands for an absent tensor, and so do its parts.
 struct Matrix {
   char* data = nullptr;
@@ -106,9 +111,6 @@ void copy(const Matrix& from, const Matrix& to);
 
 // Of two single rows.
 float dot(const Matrix& a, const Matrix& b);
-
-// Adds the single row `bias`, if present, to each row of the float32 `sums`.
-void add_bias(const Matrix& bias, const Matrix& sums);
 
 // Adds the rows of `from`, each times its factor if there are any, to the float32 row `sum`.
 void add_rows(const Matrix& from, const float* factors, float* sum);

@@ -5,9 +5,8 @@
 namespace fk::FK_ISA {
 namespace {
 
-// One pass multiplies [kPassRows, kPassSteps] words by kRightWords words, which stay in the L2
-// cache.
-constexpr int64_t kPassRows = 384, kPassSteps = 256, kRightWords = 256 * 256;
+// A pass multiplies [kPassRows, kPassSteps] words by kRightWords, which stay in the L2 cache.
+constexpr int64_t kPassRows = 528, kPassSteps = 256, kRightWords = 256 * 256;
 constexpr int64_t kLeftWords = (kPassRows + 32) * (kPassSteps + 32);
 // With few rows, a pass reads long stretches of the weight: 16 whole rows, or 4,096 of each.
 constexpr int64_t kStreamedRows = 16, kDotDepth = 4096;
@@ -23,64 +22,99 @@ Workspace& workspace() {
   return space;
 }
 
-// The micro-kernel over all of c. The columns from j on are at b.words + j * column_words.
+// Sends float32 sums to these rows and columns of result.out.
+void deliver(const float* sums, int64_t stride, const Result& result, Range rows, Range columns) {
+  const int64_t out_stride = result.out.stride;
+  with_float_type(result.out.dtype, [&](auto type) {
+    auto* const out = result.out.row<decltype(type)>(rows.first) + columns.first;
+    for_each_vector(columns.count, [&](int64_t j, int64_t n) {
+      Vec bias{};
+      if (result.bias)
+        with_float_type(result.bias.dtype, [&](auto bias_type) {
+          bias = load(result.bias.row<decltype(bias_type)>(0) + columns.first + j, n);
+        });
+      for (int64_t i = 0; i < rows.count; ++i)
+        store(out + i * out_stride + j, load(sums + i * stride + j, n) + bias, n);
+    });
+  });
+}
+
+void deliver_all(const Result& result) {
+  const Matrix& sums = result.sums;
+  if (result.out) deliver(sums.row(0), sums.stride, result, {0, sums.rows}, {0, sums.columns});
+}
+
+void prefetch_for_writing(const Matrix& out, Range rows, Range columns) {
+  const int64_t size = out.element_bytes();
+  for (int64_t i = rows.first; i < rows.end(); ++i)
+    for (int64_t byte = columns.first * size; byte < columns.end() * size; byte += 64)
+      __builtin_prefetch(out.data + i * out.stride * size + byte, 1);
+}
+
+// The micro-kernel over a whole result. The columns from j on are at b.words + j * column_words.
 template <class Arithmetic>
 void fill_tiles(const LeftWords& a, const RightWords& b, int64_t column_words, int64_t steps,
-                const Matrix& c, bool add) {
-  for (int64_t i = 0; i < c.rows; i += kTileRows) {
-    const LeftWords left{a.words + i * a.stride, a.stride, a.advance};
-    with_constant<kTileRows>(c.rows - i, [&](auto rows) {
-      for (int64_t j = 0; j < c.columns; j += kTileColumns) {
-        const RightWords right{b.words + j * column_words, b.advance};
-        const int64_t columns = std::min<int64_t>(kTileColumns, c.columns - j);
-        with_constant<kTileVectors>(ceil_div(columns, kLanes), [&](auto vectors) {
-          outer_products<Arithmetic, decltype(rows)::value, decltype(vectors)::value>(
-              left, right, steps, c.row(i) + j, c.stride, columns, add);
+                const Result& result) {
+  const Matrix& sums = result.sums;
+  alignas(64) float passing[kTileRows * kTileColumns];
+  const bool passes = result.out && !result.add;
+  const int64_t stride = passes ? kTileColumns : sums.stride;
+  for_each_part({0, sums.rows}, kTileRows, [&](Range rows) {
+    const LeftWords left{a.words + rows.first * a.stride, a.stride, a.advance};
+    for_each_part({0, sums.columns}, kTileColumns, [&](Range columns) {
+      const RightWords right{b.words + columns.first * column_words, b.advance};
+      float* const tile = passes ? passing : sums.row(rows.first) + columns.first;
+      if (result.out) prefetch_for_writing(result.out, rows, columns);
+      with_constant<kTileRows>(rows.count, [&](auto height) {
+        with_constant<kTileVectors>(ceil_div(columns.count, kLanes), [&](auto vectors) {
+          outer_products<Arithmetic, decltype(height)::value, decltype(vectors)::value>(
+              left, right, steps, tile, stride, columns.count, result.add);
         });
-      }
+      });
+      if (result.out) deliver(tile, stride, result, rows, columns);
     });
-  }
+  });
 }
 
 template <class Arithmetic>
-void multiply_packed(Product product, const Matrix& a, const Matrix& b, const Matrix& c, bool add) {
+void multiply_packed(Product product, const Matrix& a, const Matrix& b, const Result& result) {
   const bool a_turned = product == Product::kWeightGrad, b_turned = product == Product::kOutput;
   const bool streamed = product == Product::kInputGrad && a.rows <= kFewRows;
-  const int64_t depth = a_turned ? a.rows : a.columns;
-  const int64_t pass_depth = streamed ? kStreamedRows : kPassSteps * Arithmetic::kDepth;
+  const int64_t depth = a_turned ? a.rows : a.columns, width = result.sums.columns;
+  const int64_t pass_depth =
+      streamed ? kStreamedRows : even_part(depth, kPassSteps * Arithmetic::kDepth, 32);
+  // A streamed float32 weight is read in place, as far as it fills whole vectors.
+  const int64_t in_place = streamed && b.dtype == DType::kFloat32 ? width / kLanes * kLanes : 0;
   Workspace& space = workspace();
 
-  for_each_part({0, c.rows}, kPassRows, [&](Range rows) {
-    const Matrix a_rows = a_turned ? a.columns_in(rows) : a.rows_in(rows), c_rows = c.rows_in(rows);
+  for_each_part({0, result.sums.rows}, kPassRows, [&](Range rows) {
+    const Matrix a_rows = a_turned ? a.columns_in(rows) : a.rows_in(rows);
     for_each_part({0, depth}, pass_depth, [&](Range summed) {
       const int64_t steps = ceil_div(summed.count, Arithmetic::kDepth);
-      const bool started = add || summed.first > 0;
+      const Result term = result.rows_in(rows).for_term(summed, depth);
       const LeftWords left =
           pack_left<Arithmetic>(a_turned ? a_rows.rows_in(summed) : a_rows.columns_in(summed),
                                 a_turned, space.left.data());
       const Matrix right = b_turned ? b.columns_in(summed) : b.rows_in(summed);
-
-      // A streamed float32 weight is read in place, as far as it fills whole vectors.
-      const int64_t direct =
-          streamed && b.dtype == DType::kFloat32 ? c.columns / kLanes * kLanes : 0;
-      if (direct > 0)
+      if (in_place > 0)
         fill_tiles<Arithmetic>(left, {right.row(0), right.stride}, 1, steps,
-                               c_rows.columns_in({0, direct}), started);
-      if (direct == c.columns) return;
+                               term.columns_in({0, in_place}));
+      if (in_place == width) return;
 
       const int64_t widest = kRightWords / steps / kTileColumns * kTileColumns;
-      for_each_part({direct, c.columns - direct}, widest, [&](Range columns) {
+      for_each_part({in_place, width - in_place}, widest, [&](Range columns) {
         pack_right<Arithmetic>(b_turned ? right.rows_in(columns) : right.columns_in(columns),
                                b_turned, space.right.data());
         fill_tiles<Arithmetic>(left, {space.right.data(), kTileColumns}, steps, steps,
-                               c_rows.columns_in(columns), started);
+                               term.columns_in(columns));
       });
     });
   });
 }
 
 // a @ b.T for a few rows, where transposing the weight would cost more than the product.
-void multiply_by_dots(const Matrix& a, const Matrix& b, const Matrix& c, bool add) {
+void multiply_by_dots(const Matrix& a, const Matrix& b, const Result& result) {
+  const Matrix& c = result.sums;
   for_each_part({0, a.columns}, kDotDepth, [&](Range summed) {
     const LeftWords left = pack_left<Floats>(a.columns_in(summed), false, workspace().left.data());
     with_float_type(b.dtype, [&](auto type) {
@@ -91,30 +125,33 @@ void multiply_by_dots(const Matrix& a, const Matrix& b, const Matrix& c, bool ad
             dot_products<T, decltype(rows)::value>({left.words + i * left.stride, left.stride, 1},
                                                    b.row<T>(j) + summed.first, b.stride,
                                                    summed.count, c.row(i) + j, c.stride,
-                                                   c.columns - j, add || summed.first > 0);
+                                                   c.columns - j, result.add || summed.first > 0);
           });
     });
   });
+  deliver_all(result);
 }
 
 }  // namespace
 
-void multiply(Product product, const Matrix& a, const Matrix& b, const Matrix& c,
-              [[maybe_unused]] DType dtype, bool add) {
-  if (c.rows == 0 || c.columns == 0) return;
+void multiply(Product product, const Matrix& a, const Matrix& b, const Result& result,
+              [[maybe_unused]] DType dtype) {
+  const Matrix& sums = result.sums;
+  if (sums.rows == 0 || sums.columns == 0) return;
   if (a.rows == 0 || a.columns == 0) {
-    for (int64_t i = 0; i < c.rows && !add; ++i) std::fill_n(c.row(i), c.columns, 0.f);
-    return;
+    for (int64_t i = 0; i < sums.rows && !result.add; ++i)
+      std::fill_n(sums.row(i), sums.columns, 0.f);
+    return deliver_all(result);
   }
   const bool few = a.rows <= kFewRows;
   // Each dot product ends in a sum across lanes, which only a long one pays for.
   if (product == Product::kOutput && few && a.rows * kLanes <= a.columns)
-    return multiply_by_dots(a, b, c, add);
+    return multiply_by_dots(a, b, result);
 #ifdef __AVX512F__
   if (dtype == DType::kBFloat16 && !few && BFloat16Pairs::is_faster())
-    return multiply_packed<BFloat16Pairs>(product, a, b, c, add);
+    return multiply_packed<BFloat16Pairs>(product, a, b, result);
 #endif
-  multiply_packed<Floats>(product, a, b, c, add);
+  multiply_packed<Floats>(product, a, b, result);
 }
 
 }  // namespace fk::FK_ISA
