@@ -59,5 +59,15 @@ def results(function, inputs, grad=None):
     return {"output": out.detach(), **dict(zip(leaves, grads, strict=True))}
 
 
+def under_autocast(function, dtype):
+    """`function` under autocast, for assert_matches_reference. `narrowest` sets its tolerance."""
+
+    def wrapped(narrowest, **inputs):
+        with torch.autocast(inputs["plan"].slots.device.type, dtype):
+            return function(**inputs)
+
+    return wrapped
+
+
 def assert_same_bits(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -11,6 +11,7 @@ from fusemoe_kernels.runtime.dropout import draw_seed, keep_mask, keep_scale
 
 
 def grouped_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: RoutingPlan) -> Tensor:
+    """`fk.grouped_linear`, one expert at a time. Only the result is rounded to 16 bits."""
     return _linear(rows.to(sum_dtype(rows)), weight, bias, plan).to(autocast_dtype(rows))
 
 
@@ -26,6 +27,7 @@ def expert_ffn(
     activation: str = "gelu",
     dropout_p: float = 0.0,
 ) -> Tensor:
+    """`fk.expert_ffn`, one step at a time. Only the result is rounded to 16 bits."""
     hidden = activate(_linear(dispatch(x.to(sum_dtype(x)), plan), w1, b1, plan), activation)
     if (seed := draw_seed(dropout_p, x.device)) is not None:
         rows, columns = (torch.arange(size, device=x.device) for size in hidden.shape)
@@ -34,6 +36,7 @@ def expert_ffn(
 
 
 def activate(z: Tensor, activation: str) -> Tensor:
+    """One of the activations of `expert_ffn`. "swiglu" halves the last axis."""
     if activation == "swiglu":
         gate, value = z.chunk(2, -1)
         return F.silu(gate) * value
@@ -43,12 +46,15 @@ def activate(z: Tensor, activation: str) -> Tensor:
 
 
 def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: RoutingPlan) -> Tensor:
-    owners = F.pad(plan.indices.flatten(), (1, 0), value=-1)[plan.choices + 1]
-    out = rows.new_zeros(rows.shape[0], weight.shape[1])
+    numbers = torch.arange(rows.shape[0], device=rows.device)
+    starts, ends = plan.offsets[:-1], plan.offsets[:-1] + plan.counts
     biases = None if bias is None else bias.to(rows.dtype).unbind()
+    places, products = [], []
     with no_autocast(rows.device):
         for expert, matrix in enumerate(weight.to(rows.dtype).unbind()):
-            own = (owners == expert).nonzero()[:, 0]
-            products = F.linear(rows[own], matrix, None if biases is None else biases[expert])
-            out = out.index_put((own,), products)
-    return out
+            owned = (numbers >= starts[expert]) & (numbers < ends[expert])
+            own = numbers[:0] if rows.is_meta else owned.nonzero()[:, 0]  # meta has no counts
+            places.append(own)
+            products.append(F.linear(rows[own], matrix, None if biases is None else biases[expert]))
+    out = rows.new_zeros(rows.shape[0], weight.shape[1])
+    return out.index_put((torch.cat(places),), torch.cat(products))
