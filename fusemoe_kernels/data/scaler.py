@@ -50,9 +50,18 @@ class Scaler:
         """Plain tensors by modality, which `torch.load(..., weights_only=True)` reads."""
         return {name: dict(tables) for name, tables in self._state.items()}
 
+    @property
+    def channels(self) -> dict[str, int]:
+        """The number of channels of each fitted modality: `FuseMoE`'s first argument."""
+        return {name: len(tables["knots"]) for name, tables in self._state.items()}
+
+    @property
+    def static(self) -> list[str]:
+        """The fitted modalities that have no times: `FuseMoE`'s `static`."""
+        return [name for name, tables in self._state.items() if "time_range" not in tables]
+
     def __repr__(self) -> str:
-        channels = {name: len(tables["knots"]) for name, tables in self._state.items()}
-        return f"Scaler({channels})"
+        return f"Scaler({self.channels})"
 
     def _scale(self, name: str, values: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
         *times, mask = rest

@@ -1,0 +1,32 @@
+"""What a trained model's gates do, on records that it did not train on."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from fusemoe_kernels import monitor
+from fusemoe_kernels.demo.fitting import Fit
+from fusemoe_kernels.demo.predictor import INFERENCE_BATCH, mean_logits
+
+FIGURES = ("routing_usage.png", "routing_classes.png", "routing_missing.png")
+
+
+def record_routing(fit: Fit) -> monitor.Recording:
+    """The first member's routing of its validation fold."""
+    model = fit.predictor.members[0]
+    with monitor.record(model) as recording:
+        mean_logits([model], fit.samples, fit.folds[0])
+    return recording
+
+
+def save_figures(fit: Fit, recording: monitor.Recording, labels: Tensor, folder: Path) -> None:
+    """Write `FIGURES`, from `record_routing(fit)`. Needs matplotlib."""
+    usage, classes, missing = (folder / name for name in FIGURES)
+    monitor.plot_usage(recording.usage()).savefig(usage)
+    by_class = recording.by_class(labels[fit.folds[0]], names=["survived", "died"])
+    monitor.plot_classes(by_class).savefig(classes)
+    batches = [inputs for inputs, _ in fit.samples.batches(fit.folds[0], INFERENCE_BATCH)]
+    if len(fit.samples.inputs) > 1:
+        monitor.plot_shift(monitor.missing_shift(fit.predictor.members[0], batches)).savefig(
+            missing
+        )

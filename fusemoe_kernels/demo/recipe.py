@@ -1,0 +1,71 @@
+"""The model that `fusemoe-kernels train` builds, and how it is trained."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fusemoe_kernels.data.batching import Batch
+from fusemoe_kernels.nn.model import FuseMoE
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Every setting of a run. The defaults were chosen by cross-validation on PhysioNet's set-a."""
+
+    # Keywords of FuseMoE
+    gate: str = "laplace"
+    width: int = 32
+    hidden: int = 64
+    depth: int = 1
+    num_experts: int = 4
+    top_k: int = 2
+    num_queries: int = 8
+    num_heads: int = 1
+    embed_time: int = 16
+    dropout: float = 0.2
+    modality_dropout: float = 0.0
+    # Training
+    folds: int = 5
+    epochs: int = 6
+    batch_size: int = 64
+    lr: float = 3e-3
+    weight_decay: float = 0.05
+    max_grad_norm: float = 1.0
+    average_decay: float = 0.99
+
+
+def build_model(
+    channels: Mapping[str, int], static: Sequence[str], recipe: Recipe, **options: Any
+) -> FuseMoE:
+    """A binary classifier of `with_magnitudes(inputs)`, for inputs with these channels."""
+    return FuseMoE(
+        {name: 2 * count for name, count in channels.items()},
+        1,
+        static=static,
+        counts=True,
+        gate=recipe.gate,
+        width=recipe.width,
+        hidden=recipe.hidden,
+        depth=recipe.depth,
+        num_experts=recipe.num_experts,
+        top_k=recipe.top_k,
+        num_queries=recipe.num_queries,
+        num_heads=recipe.num_heads,
+        embed_time=recipe.embed_time,
+        dropout=recipe.dropout,
+        modality_dropout=recipe.modality_dropout,
+        **options,
+    )
+
+
+def with_magnitudes(inputs: Batch) -> Batch:
+    """Add each scaled channel's absolute value as a channel of its own.
+
+    A temperature or a pH is dangerous when high and when low, and attention averages the two away.
+    """
+    return {
+        name: (torch.cat([values, values.abs()], -1), *times, torch.cat([mask, mask], -1))
+        for name, (values, *times, mask) in inputs.items()
+    }

@@ -1,0 +1,110 @@
+"""One training step: loss, gradients, clipping, AdamW and a running average of the weights."""
+
+import copy
+import itertools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusemoe_kernels.data.batching import Batch
+from fusemoe_kernels.demo.recipe import Recipe
+from fusemoe_kernels.nn.training import parameter_groups
+
+ALIGNMENT = 16  # elements, so that each parameter starts on a cache line as a fresh tensor would
+GRAPH_WARMUP_STEPS = 3
+
+
+class TrainingStep:
+    """`step(inputs, labels)` trains a model that returns (logits [B, 1], aux_loss) on one batch.
+
+    The model's parameters move into one flat buffer. Clipping, AdamW and the average then cost a
+    few calls in all, where they would cost a few for each parameter.
+    """
+
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        self.model, self.recipe = model.train(), recipe
+        groups = [group for group in parameter_groups(model, recipe.lr) if group["params"]]
+        self._parameters = [parameter for group in groups for parameter in group["params"]]
+        sizes = [sum(map(_padded_size, group["params"])) for group in groups]
+        self._weights, self._grad, self._average = self._parameters[0].new_zeros(3, sum(sizes))
+        self._grads = _views(self._grad, self._parameters)
+        for parameter, view in zip(
+            self._parameters, _views(self._weights, self._parameters), strict=True
+        ):
+            parameter.data = view.copy_(parameter.detach())
+        for group, weights, grad in zip(
+            groups, self._weights.split(sizes), self._grad.split(sizes), strict=True
+        ):
+            weights.grad = grad
+            group["params"] = [weights]
+        self.optimizer = torch.optim.AdamW(
+            groups, weight_decay=recipe.weight_decay, fused=True, capturable=self._weights.is_cuda
+        )
+
+    def __call__(self, inputs: Batch, labels: Tensor) -> Tensor:
+        """Take a step, and return the loss without waiting for the device."""
+        logits, aux_loss = self.model(inputs)
+        loss = F.binary_cross_entropy_with_logits(logits.squeeze(1), labels) + aux_loss
+        torch._foreach_copy_(self._grads, torch.autograd.grad(loss, self._parameters))
+        norm = torch.linalg.vector_norm(self._grad)
+        self._grad.div_(norm.div_(self.recipe.max_grad_norm).clamp_min_(1))
+        self.optimizer.step()
+        self._average.lerp_(self._weights, 1 - self.recipe.average_decay)
+        return loss.detach()
+
+    def averaged_model(self) -> nn.Module:
+        """A copy of the model in eval mode, with the running average of its weights."""
+        steps = int(next(iter(self.optimizer.state.values()))["step"])
+        average = self._average / (1 - self.recipe.average_decay**steps)  # it started from 0
+        averaged = {
+            id(parameter): nn.Parameter(view.clone())
+            for parameter, view in zip(
+                self._parameters, _views(average, self._parameters), strict=True
+            )
+        }
+        return copy.deepcopy(self.model, averaged).eval()
+
+
+class GraphedStep(TrainingStep):
+    """The same step, replayed from a CUDA graph. Every batch must have the first one's shapes."""
+
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        super().__init__(model, recipe)
+        self._graph, self._stream, self._calls = torch.cuda.CUDAGraph(), torch.cuda.Stream(), 0
+
+    def __call__(self, inputs: Batch, labels: Tensor) -> Tensor:
+        if self._calls == 0:
+            self._batch = copy.deepcopy((inputs, labels))
+        torch._foreach_copy_(_tensors(*self._batch), _tensors(inputs, labels))
+        self._calls += 1
+        if self._calls <= GRAPH_WARMUP_STEPS:
+            # Kernels compile and AdamW makes its state here, on the stream of the capture.
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                self._loss = super().__call__(*self._batch)
+            torch.cuda.current_stream().wait_stream(self._stream)
+            return self._loss.clone()
+        if self._calls == GRAPH_WARMUP_STEPS + 1:
+            with torch.cuda.graph(self._graph, stream=self._stream):
+                self._loss = super().__call__(*self._batch)
+        self._graph.replay()
+        return self._loss.clone()
+
+
+def _tensors(inputs: Batch, labels: Tensor) -> list[Tensor]:
+    return [*itertools.chain(*inputs.values()), labels]
+
+
+def _padded_size(parameter: Tensor) -> int:
+    return -(-parameter.numel() // ALIGNMENT) * ALIGNMENT
+
+
+def _views(flat: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Each parameter's place in a flat buffer."""
+    parts = flat.split([_padded_size(parameter) for parameter in parameters])
+    return [
+        part[: parameter.numel()].view(parameter.shape)
+        for part, parameter in zip(parts, parameters, strict=True)
+    ]
