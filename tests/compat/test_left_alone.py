@@ -46,6 +46,8 @@ EDITS = [
     ("attention", "mask = mask[..., None]", "mask = None"),
     # With routers at 0, where they start, these change nothing yet.
     ("joint", "torch.cdist(x, w_gate.T)", "torch.cdist(x, w_gate.T, p=1)"),
+    ("hierarchical", "torch.cdist(x, w_gate.T)", "torch.cdist(x, w_gate.T, p=1)"),
+    ("hierarchical", "return x @ w_gate", "return x @ w_gate / 2"),
     ("permod", "return -distances if", "return -distances / 2 if"),
     ("disjoint", "x @ w_noise.to(x.device)", "2 * x @ w_noise.to(x.device)"),
     # These show in one mode only.

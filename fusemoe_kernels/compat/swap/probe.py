@@ -18,13 +18,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
 from fusemoe_kernels.compat.experts import StackedExperts, StackedLinear
+from fusemoe_kernels.compat.swap.modes import Repeatable
 from fusemoe_kernels.compat.swap.recipes import Recipe
 from fusemoe_kernels.compat.swap.report import LeftAlone
 from fusemoe_kernels.compat.swap.structure import listed_routers, stacks, tensors_by_key
-from fusemoe_kernels.compat.swap.trials import Draw, Repeatable, Trial
+from fusemoe_kernels.compat.swap.trials import Draw, Trial
 from fusemoe_kernels.runtime.backend import use_backend
 
-TOLERANCE = 1e-4  # rounding stays ten times below this, and GELU's tanh form is above it
+TOLERANCE = 1e-4  # rounding stays well below this, and GELU's tanh form is above it
 PROBE_HIDDEN = 16
 
 
@@ -216,7 +217,7 @@ def _difference(found: dict[str, Any], expected: dict[str, Any]) -> str | None:
     )
     for what, own, right in pairs:
         a, b = (torch.cat([x.detach().flatten() for x in group]) for group in (own, right))
-        error = ((a - b).norm() / b.norm().clamp_min(1e-3)).item()
+        error = ((a - b).norm() / b.norm().clamp_min(0.1)).item()  # some are 0 but for rounding
         if not error <= TOLERANCE:
             return f"{what} is off by {error:.1e}"
     return None

@@ -118,7 +118,7 @@ RECIPES = {
         trials.mixture,
     ),
     "HierarchicalMoE": Recipe(
-        lambda module: _mixture(module, fusemoe.HierarchicalMoE), trials.mixture
+        lambda module: _mixture(module, fusemoe.HierarchicalMoE), trials.hierarchical_mixture
     ),
     "LaplaceGating": Recipe(_gate, trials.gate),
     "SeparatedRouterMoELayer": Recipe(_separated_layer, trials.separated_layer, ("modal_routers",)),

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from fusemoe_kernels.compat import mtan
 from fusemoe_kernels.compat.experts import ACTIVATIONS
+from fusemoe_kernels.compat.swap.modes import InPlaceOfZeros, marked_as_dropped
 
 Draw = Callable[..., Tensor]  # draw(*shape): random numbers that leave torch's generator alone
 
@@ -25,37 +24,6 @@ class Trial(NamedTuple):
     old: Callable[..., Any]
     new: list[Callable[..., Any]]
     original_may_raise: bool = False
-
-
-class Repeatable(TorchFunctionMode):
-    """Takes the chance out of dropout, noise and ties, so that training mode can be compared."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.draws = 0
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is F.dropout:
-            return marked_as_dropped(args[0], kwargs["p"]) if kwargs["training"] else args[0]
-        if func in (torch.topk, Tensor.topk):
-            return _topk_with_ties_in_order(*args, **kwargs)
-        result = func(*args, **kwargs)
-        return self._noise(result) if func in (torch.randn, torch.randn_like) else result
-
-    def _noise(self, like: Tensor) -> Tensor:
-        """After the first draw all rows are alike: the two hierarchical layers draw other rows."""
-        shape = like.shape[-1:] if self.draws else like.shape
-        self.draws += 1
-        noise = torch.randn(shape, generator=torch.Generator().manual_seed(1), device="cpu")
-        return noise.to(like).expand_as(like).clone()
-
-
-def marked_as_dropped(x: Tensor, probability: float) -> Tensor:
-    """Stands for dropout. Its rate, its place and the last axis that it sees all show."""
-    return x * (1 + probability * torch.linspace(1, 2, x.shape[-1], dtype=x.dtype, device=x.device))
 
 
 def attention(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
@@ -120,6 +88,27 @@ def mixture(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
     yield Trial("of the activation", True, [far], lambda x: activation(x.clone()), [expected])
 
 
+def hierarchical_mixture(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
+    yield from mixture(old, new, draw)
+    # The original makes routers of zeros inside forward, which would hide a change to its gates.
+    routers = {count: draw(count, new.input_size).T / 2 for count in new.num_experts}
+    filling = InPlaceOfZeros(list(routers.values()))
+    old.noisy_gating = new.noisy_gating = True
+
+    def old_call(x: Tensor) -> Any:
+        with filling:
+            return old([x], loss_coef=1.0)
+
+    def new_call(x: Tensor) -> Any:
+        for weight in (*new.outer.parameters(), *new.inner.parameters()) if filling.used else ():
+            weight.detach().copy_(routers[weight.shape[-1]])
+        return new([x], loss_coef=1.0)
+
+    # With fewer rows than features, no other zeros have a router's shape.
+    x = draw(min(32, new.input_size - 1), new.input_size)
+    yield Trial("with routers other than 0", True, [x], old_call, [new_call], len(x) == 0)
+
+
 def gate(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
     x = draw(32, new.hidden_dim) * min(new.temperature, 1)
     with torch.no_grad():  # however low the temperature, keep the softmax from saturating
@@ -153,10 +142,3 @@ def encoder(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
     for training in (False, True):
         old_call, new_call = (lambda *x, m=module: m(*x, mask) for module in (old, new))
         yield Trial("on padded series", training, inputs, old_call, [new_call])
-
-
-def _topk_with_ties_in_order(
-    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> Any:
-    ordered = input.sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([x.narrow(dim, 0, k) for x in ordered])
