@@ -24,6 +24,7 @@ KINDS = [
     "encoder",
 ]
 MIXTURES = ["joint", "permod", "disjoint", "hierarchical"]
+CONFIGS = {"vitals": {"input_dim": 3}, "labs": {"input_dim": 3, "output_dim": 5}}
 
 
 @functools.cache
@@ -62,6 +63,15 @@ def original(kind, **options):
     return make(kind, ORIGINALS, **options)
 
 
+def pair(kind, **options):
+    """An original and a stand-in with the same weights, routers included."""
+    old, new = randomize_routers(original(kind, **options)), make(kind, **options)
+    listed = {name: vars(old).get(name, []) for name in ("w_gate", "w_noise")}
+    routers = {f"{name}.{m}": x for name in listed for m, x in enumerate(listed[name])}
+    new.load_state_dict(old.state_dict() | routers)
+    return old, new
+
+
 def arguments(kind, batch=6):
     if kind in ("mtan", "attention"):
         query, key, value = torch.randn(1, 4, 8), torch.randn(batch, 9, 8), torch.randn(batch, 9, 3)
@@ -74,6 +84,12 @@ def arguments(kind, batch=6):
     if kind == "separated":
         return ({name: torch.randn(batch, 3, 8) for name in ("vitals", "labs")},)
     return ([torch.randn(batch, 4), torch.randn(batch, 4)],)
+
+
+def modal_data():
+    return {
+        name: (*arguments("encoder"), torch.arange(6) % n > 0) for n, name in enumerate(CONFIGS, 2)
+    }
 
 
 def moved(tree, *to):

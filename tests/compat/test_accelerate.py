@@ -15,18 +15,19 @@ from benchmarks.originals import fusemoe as original_fusemoe
 from benchmarks.originals import tutorial as original_tutorial
 from fusemoe_kernels.compat import accelerate, fusemoe
 from tests.compat.cases import (
+    CONFIGS,
     KINDS,
     MIXTURES,
     arguments,
     assert_close,
     gradients_by_key,
     make,
+    modal_data,
     moved,
     original,
     randomize_routers,
     seeded_call,
 )
-from tests.compat.test_tutorial import CONFIGS, modal_data
 
 
 def every_kind():

@@ -13,18 +13,10 @@ from tests.compat.cases import (
     make,
     moved,
     original,
+    pair,
     randomize_routers,
     seeded_call,
 )
-
-
-def pair(kind, **options):
-    """An original and a stand-in with the same weights, routers included."""
-    old, new = randomize_routers(original(kind, **options)), make(kind, **options)
-    listed = {name: vars(old).get(name, []) for name in ("w_gate", "w_noise")}
-    routers = {f"{name}.{m}": x for name in listed for m, x in enumerate(listed[name])}
-    new.load_state_dict(old.state_dict() | routers)
-    return old, new
 
 
 @given(
@@ -110,6 +102,12 @@ def test_noise_needs_train_and_training_mode_and_noisy_gating(kind):
     assert torch.equal(state, torch.get_rng_state())
     layer(*args)[0].sum().backward()
     assert all(parameter.grad is not None for parameter in layer.parameters())  # as DDP needs
+
+
+def test_the_originals_evaluation_can_be_had_back():
+    (old, new), args = pair("permod", dropout=0.5), arguments("permod")
+    new.eval().training = True
+    assert_close(seeded_call(new, args), seeded_call(old.eval(), args))
 
 
 def test_one_expert_gives_its_log_softmax_and_no_loss():

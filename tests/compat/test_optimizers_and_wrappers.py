@@ -65,6 +65,20 @@ def test_an_optimizer_of_other_parameters_is_not_stopped():
     assert held and train_step(model[1], "mtan", optimizer) == []
 
 
+@pytest.mark.parametrize("kind", ["attention", "encoder", "joint", "separated"])
+def test_an_old_optimizer_checkpoint_loads_or_is_refused(kind):
+    old, new = pair(kind)
+    saved, resumed = (torch.optim.Adam(layer.parameters()) for layer in (old, new))
+    train_step(old, kind, saved)
+    if kind in ("joint", "separated"):
+        with pytest.raises(ValueError, match="doesn't match the size"):
+            resumed.load_state_dict(saved.state_dict())
+        return
+    resumed.load_state_dict(saved.state_dict())
+    for name, parameter in old.named_parameters():
+        assert_close(resumed.state[new.get_parameter(name)], saved.state[parameter], 0)
+
+
 def test_the_replaced_parameters_are_freed():
     layer = original("permod")
     replaced = [weakref.ref(x) for x in (layer.experts[0].fc1.weight, layer.w_gate[0])]

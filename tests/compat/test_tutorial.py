@@ -3,21 +3,7 @@ import torch
 
 from benchmarks.originals import tutorial as original_tutorial
 from fusemoe_kernels.compat import tutorial
-from tests.compat.cases import arguments, assert_close, make, original
-
-CONFIGS = {"vitals": {"input_dim": 3}, "labs": {"input_dim": 3, "output_dim": 5}}
-
-
-def pair(kind):
-    old, new = original(kind), make(kind)
-    new.load_state_dict(old.state_dict())
-    return old, new
-
-
-def modal_data():
-    return {
-        name: (*arguments("encoder"), torch.arange(6) % n > 0) for n, name in enumerate(CONFIGS, 2)
-    }
+from tests.compat.cases import CONFIGS, arguments, assert_close, make, modal_data, pair
 
 
 def with_gradients(layer, output):
