@@ -1,5 +1,6 @@
 """Dense fusion: one expert for each modality."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -89,7 +90,10 @@ class DenseFusion(nn.Module):
         """
         x, kept = self._stack(inputs, {} if present is None else present)
         shape, count = x.shape[1:-1], len(self.modalities)
-        x, kept = x.reshape(count, shape.numel(), self.width), kept.reshape(count, shape.numel())
+        x, kept = (
+            x.reshape(count, math.prod(shape), self.width),
+            kept.reshape(count, math.prod(shape)),
+        )
         gating, noise = call_gate(self.gate, x.transpose(0, 1).flatten(1), kept.any(0))
 
         # The gate's softmax, taken again over the present modalities, in their own order.

@@ -1,5 +1,6 @@
 """Gates: modules that choose each token's experts."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -131,7 +132,7 @@ class TopKGate(nn.Module):
         """Each router's linear map of its tokens."""
         if self.routers is None:
             return F.linear(x, weight, bias)
-        rows = x.reshape(self.routers, x.shape[1:-1].numel(), x.shape[-1])
+        rows = x.reshape(self.routers, math.prod(x.shape[1:-1]), x.shape[-1])
         y = rows @ weight.mT if bias is None else torch.baddbmm(bias[:, None], rows, weight.mT)
         return y.view(*x.shape[:-1], weight.shape[-2])
 

@@ -1,6 +1,7 @@
 """A gate whose centroids are running means."""
 
 import functools
+import math
 import weakref
 from typing import Any
 
@@ -74,7 +75,7 @@ class KMeansGate(Gate):
     def _collect(self, x: Tensor, owners: Tensor) -> None:
         leading = self.centroids.shape[:-2]
         tokens = x.to(sum_dtype(x)).reshape(
-            *leading, owners.shape[len(leading) :].numel(), self.width
+            *leading, math.prod(owners.shape[len(leading) :]), self.width
         )
         sums, counts = cluster_sums(tokens, owners.reshape(tokens.shape[:-1]), self.num_experts)
         self.pending_counts.add_(counts.long())

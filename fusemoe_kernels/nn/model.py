@@ -14,7 +14,7 @@ from fusemoe_kernels.nn.common import Device, check_modalities, distinct_names, 
 from fusemoe_kernels.nn.missing import MissingModalities
 from fusemoe_kernels.nn.multimodal import MultimodalMoE
 from fusemoe_kernels.nn.parts import GateArgument
-from fusemoe_kernels.runtime.checks import check_choice, check_int, check_number
+from fusemoe_kernels.runtime.checks import check_choice, check_int, check_number, check_same
 
 Inputs = Mapping[str, Sequence[Any]]
 
@@ -199,7 +199,11 @@ class FuseMoE(nn.Module):
         check_modalities("inputs", inputs, self.modalities)
         for name, given in inputs.items():
             _check_fields(name, given, name in self.static)
-        like = next(iter(inputs.values()))[0]
+        first = next(iter(inputs))
+        like = inputs[first][0]
+        for name, given in inputs.items():
+            own = given[0].shape[0]
+            check_same("batch size", f"inputs[{name!r}]", own, f"inputs[{first!r}]", like.shape[0])
         encodings, present = {}, {}
         for name, encoder in self.encoders.items():
             # An absent modality still runs, on nothing, so that its weights get gradients of 0.

@@ -1,5 +1,6 @@
 """Mixtures of experts over several modalities or tasks, in one gate, plan and expert pass."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -116,7 +117,7 @@ class MultimodalMoE(RoutedLayer):
         shape = inputs.shape[1:-1]
         mask = None if token_mask is None else token_mask.flatten()
         shapes = {name: shape for name in self.modalities}
-        return inputs.reshape(-1, self.width), mask, shapes, (shape.numel(),) * count
+        return inputs.reshape(-1, self.width), mask, shapes, (math.prod(shape),) * count
 
     def _choose(
         self, x: Tensor, mask: Tensor | None, sizes: tuple[int, ...]

@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+import fusemoe_kernels as fk
+from tests.nn.cases import WIDTH, FixedGate, moe, multimodal, small_model, stays
+
+X = torch.zeros(2, 3, WIDTH)
+
+MISTAKES = {
+    "top_k must be at most 4, got 5": lambda: moe(top_k=5),
+    "gate must be one of .*'kmeans'.* got 'cosine'": lambda: moe(gate="cosine"),
+    "overflow must be one of": lambda: moe(overflow="wait"),
+    "temperature must be positive": lambda: moe(temperature=0),
+    r"min_share must be .*0.25\], got 0.3": lambda: moe(min_share=0.3),
+    "no room for min_share": lambda: moe(min_share=0.25, capacity_factor=0.4),
+    "balance must be one of": lambda: moe(balance={"z": 1}),
+    "compares modalities that share a pool": lambda: moe(balance="entropy"),
+    'needs a MultimodalMoE with router "joint"': lambda: multimodal(
+        router="disjoint", balance="entropy"
+    ),
+    "noisy=True cannot change the module": lambda: moe(gate=FixedGate(4, 2), noisy=True),
+    "same top_k, got 1 and 2": lambda: moe(gate=fk.nn.Gate(WIDTH, 4, 1)),
+    "same number of experts, got 4 and 12": lambda: multimodal(
+        router="disjoint", experts=fk.nn.Experts(WIDTH, 7, 4)
+    ),
+    "ExpertList.* got ModuleList": lambda: moe(experts=torch.nn.ModuleList()),
+    "gate must have a router for each": lambda: multimodal(gate=FixedGate(4, 2)),
+    r"gate must return indices \[6, 2\]": lambda: moe(gate=FixedGate(4, 1))(X),
+    r"x must have shape \[..., 6\], got \[2, 3, 3\]": lambda: moe()(X[..., :3]),
+    r"token_mask and x .* \[3, 2\] and \[2, 3\]": lambda: moe()(X, torch.ones(3, 2)),
+    "already holds its mask": lambda: moe()(X, X[..., 0], routing=moe().decide(X)),
+    "a slice for each router": lambda: fk.nn.Gate(WIDTH, 4, routers=3)(X),
+    "num_experts must be a pair": lambda: fk.nn.HierarchicalMoE(WIDTH, 7, 4),
+    "modalities must be a list of names, got str": lambda: fk.nn.MultimodalMoE("ab", WIDTH, 7, 4),
+    "distinct names": lambda: fk.nn.MultimodalMoE(["a", "a"], WIDTH, 7, 4),
+    "inputs must have keys among .* got 'd'": lambda: multimodal()({"d": X}),
+    "token_mask must have keys among": lambda: multimodal()({"a": X}, {"A": X[..., 0]}),
+    "inputs must hold at least one": lambda: small_model()({}),
+    "inputs must be a dict by modality": lambda: multimodal()(X),
+    "tasks must have keys among": lambda: fk.nn.MultiTaskMoE(["a"], WIDTH, 7, 4)(X, tasks=["b"]),
+    "static must be one of": lambda: fk.nn.FuseMoE({"a": 1}, 1, static=["b"]),
+    "names that a submodule can take": lambda: fk.nn.FuseMoE({"a.b": 1}, 1),
+    "pooling must be one of .* got 'sum'": lambda: small_model(pooling="mean+sum"),
+    r"inputs\['age'\] must be \(values \[B, C\], mask\), got 3": lambda: small_model()(
+        {"age": stays()["labs"]}
+    ),
+    r"inputs\['labs'\]: .* channels, got 3 and 2": lambda: small_model()(
+        {"labs": stays()["vitals"]}
+    ),
+    r"inputs\['age'\]: mask must have shape": lambda: small_model()(
+        {"age": (torch.zeros(5, 4), torch.ones(4))}
+    ),
+    r"inputs\['age'\] and inputs\['vitals'\] .* batch size, got 1 and 5": lambda: small_model()(
+        stays() | {"age": stays(1)["age"]}
+    ),
+    "x must be finite": lambda: fk.nn.Gate(WIDTH, 4).init_from_data(X / 0),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistakes_are_named(message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        MISTAKES[message]()

@@ -1,0 +1,37 @@
+"""The layers under torch.compile and torch.export. Neither allows a read from the device."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+from torch.utils._pytree import tree_map
+
+from tests.nn.cases import CASES, step
+
+
+def cases(*quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in CASES]
+
+
+@pytest.mark.parametrize("name", cases("disjoint", "kmeans"))
+def test_one_graph_serves_all_sizes(name):
+    torch.compiler.reset()
+    layer, counter = CASES[name].build(), CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
+    for sizes in ((11, 9), (13, 19)):
+        inputs = CASES[name].inputs(*sizes)
+        assert_close(step(layer, inputs, compiled), step(layer, inputs), rtol=1e-4, atol=1e-5)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("name", cases("mlp"))
+def test_export_with_dynamic_batch_and_length(name):
+    layer, inputs = CASES[name].build().eval(), CASES[name].inputs(11, 9)
+
+    def dynamic(x):
+        return {axis: torch.export.Dim.AUTO for axis, size in enumerate(x.shape) if size >= 9}
+
+    program = torch.export.export(layer, inputs, dynamic_shapes=tree_map(dynamic, inputs)).module()
+    for sizes in ((7, 19), (3, 2)):
+        inputs = CASES[name].inputs(*sizes)
+        assert_close(program(*inputs), layer(*inputs), rtol=1e-4, atol=1e-5)
