@@ -35,7 +35,7 @@ def test_heat_maps_show_their_tables(model, recording, tmp_path):
         assert label in panel.get_yticklabels()[-1].get_text()
     figure.savefig(tmp_path / "shift.png")
     assert (tmp_path / "shift.png").read_bytes().startswith(b"\x89PNG")
-    with pytest.raises(ValueError, match="rows from Recording.by_class"):
+    with pytest.raises(ValueError, match=r"rows from Recording\.by_class"):
         fk.monitor.plot_classes(recording.usage())
 
 

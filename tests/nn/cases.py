@@ -1,4 +1,4 @@
-"""Small layers of every kind, with inputs for them, and a slow but plain mixture to compare with."""
+"""Small layers of every kind, inputs for them, and a plain mixture to compare with."""
 
 from collections.abc import Callable
 from typing import NamedTuple
