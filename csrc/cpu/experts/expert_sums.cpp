@@ -24,14 +24,21 @@ Range discard_pages([[maybe_unused]] char* data, [[maybe_unused]] int64_t bytes)
   return {0, 0};
 }
 
-void zero(char* data, int64_t bytes) {
+// Zeroes these ranges of bytes.
+void zero(char* data, const std::vector<Range>& ranges) {
   constexpr int64_t kStretch = 2 << 20;
-  const Range done = discard_pages(data, bytes);
-  std::fill_n(data, done.first, 0);
-  parallel_tasks(ceil_div(bytes - done.end(), kStretch), [&](int64_t task) {
-    const int64_t first = done.end() + task * kStretch;
-    std::fill_n(data + first, std::min(kStretch, bytes - first), 0);
-  });
+  std::vector<Range> stretches;
+  int64_t bytes = 0;
+  for (const Range range : ranges) {
+    const Range done = discard_pages(data + range.first, range.count);
+    std::fill_n(data + range.first, done.first, 0);
+    const Range left{range.first + done.end(), range.count - done.end()};
+    for_each_part(left, kStretch, [&](Range part) { stretches.push_back(part); });
+    bytes += left.count;
+  }
+  const int64_t count = stretches.size();
+  parallel_for(count, bytes / 4 / std::max<int64_t>(count, 1),
+               [&](int64_t i) { std::fill_n(data + stretches[i].first, stretches[i].count, 0); });
 }
 
 }  // namespace
@@ -60,8 +67,9 @@ Matrix ExpertSums::of_segment(int64_t segment) const {
 void ExpertSums::finish() const {
   if (!*this) return;
   const int64_t bytes = size_ * grad_.element_bytes();
-  const auto zero_experts = [&](int64_t first, int64_t end) {
-    zero(grad_.as<char>() + first * bytes, (end - first) * bytes);
+  std::vector<Range> idle;  // in bytes
+  const auto note_idle = [&](int64_t first, int64_t end) {
+    if (first < end) idle.push_back({first * bytes, (end - first) * bytes});
   };
   std::vector<std::pair<int64_t, Range>> shared;  // experts, and their partials
   int64_t next_expert = 0;
@@ -71,11 +79,12 @@ void ExpertSums::finish() const {
       ++shared.back().second.count;
       continue;
     }
-    zero_experts(next_expert, expert);
+    note_idle(next_expert, expert);
     next_expert = expert + 1;
     if (partial_numbers_[i] >= 0) shared.push_back({expert, {partial_numbers_[i], 1}});
   }
-  zero_experts(next_expert, grad_.size[0]);
+  note_idle(next_expert, grad_.size[0]);
+  zero(grad_.as<char>(), idle);
 
   constexpr int64_t kStretch = 4096;
   const int64_t stretches = ceil_div(size_, kStretch);

@@ -3,14 +3,12 @@
 namespace fk::FK_ISA {
 
 void copy(const Matrix& from, const Matrix& to) {
-  constexpr int kRowsAhead = 4;  // the processor cannot guess where gathered rows lie
   with_float_type(from.dtype, [&](auto from_type) {
     with_float_type(to.dtype, [&](auto to_type) {
       using From = decltype(from_type);
       const int64_t rows = from.rows, columns = from.columns;
       for (int64_t i = 0; i < rows; ++i) {
-        const From *const source = from.row<From>(i), *const later = from.row<From>(
-                                                          std::min(i + kRowsAhead, rows - 1));
+        const From *const source = from.row<From>(i), *const later = from.row_ahead<From>(i);
         auto* const target = to.row<decltype(to_type)>(i);
         for_each_vector(columns, [&](int64_t j, int64_t n) {
           __builtin_prefetch(later + j);

@@ -42,6 +42,13 @@ struct Matrix {
     return reinterpret_cast<T*>(data) + (index ? index[i] : i) * stride;
   }
 
+  // What to prefetch while reading row i. Past this view's end, it is what the next view holds.
+  template <class T>
+  const T* row_ahead(int64_t i) const {
+    constexpr int64_t kDistance = 8;
+    return row<T>(index ? std::min(i + kDistance, rows - 1) : i + kDistance);
+  }
+
   Matrix rows_in(Range range) const {
     Matrix part = *this;
     part.rows = range.count;

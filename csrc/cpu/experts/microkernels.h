@@ -1,11 +1,8 @@
 // The innermost loops of a product. Each keeps a small tile of the result in registers.
 #pragma once
 
-#include <utility>
-
 #include "cpu/experts/arithmetic.h"
-
-#define FK_UNROLL _Pragma("GCC unroll 16")
+#include "cpu/experts/shuffles.h"
 
 namespace fk::FK_ISA {
 
@@ -90,11 +87,10 @@ __attribute__((noinline)) void dot_products(const LeftWords& a, const T* b, int6
     }
   };
   for_each_vector(depth, accumulate);
+  const int64_t n = std::min<int64_t>(columns, kTileVectors);
   FK_UNROLL for (int i = 0; i < kRows; ++i) {
-    FK_UNROLL for (int j = 0; j < kTileVectors; ++j) {
-      if (j < columns)
-        c[i * c_stride + j] = reduce_sum(sums[i][j]) + (add ? c[i * c_stride + j] : 0);
-    }
+    const Vec dots = reduce_sums(sums[i]);
+    store(c + i * c_stride, add ? dots + load(c + i * c_stride, n) : dots, n);
   }
 }
 

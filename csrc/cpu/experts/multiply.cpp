@@ -23,7 +23,8 @@ Workspace& workspace() {
 }
 
 // Sends float32 sums to these rows and columns of result.out.
-void deliver(const float* sums, int64_t stride, const Result& result, Range rows, Range columns) {
+__attribute__((flatten)) void deliver(const float* sums, int64_t stride, const Result& result,
+                                      Range rows, Range columns) {
   const int64_t out_stride = result.out.stride;
   with_float_type(result.out.dtype, [&](auto type) {
     auto* const out = result.out.row<decltype(type)>(rows.first) + columns.first;
@@ -53,8 +54,9 @@ void prefetch_for_writing(const Matrix& out, Range rows, Range columns) {
 
 // The micro-kernel over a whole result. The columns from j on are at b.words + j * column_words.
 template <class Arithmetic>
-void fill_tiles(const LeftWords& a, const RightWords& b, int64_t column_words, int64_t steps,
-                const Result& result) {
+__attribute__((flatten)) void fill_tiles(const LeftWords& a, const RightWords& b,
+                                         int64_t column_words, int64_t steps,
+                                         const Result& result) {
   const Matrix& sums = result.sums;
   alignas(64) float passing[kTileRows * kTileColumns];
   const bool passes = result.out && !result.add;
@@ -145,7 +147,7 @@ void multiply(Product product, const Matrix& a, const Matrix& b, const Result& r
   }
   const bool few = a.rows <= kFewRows;
   // Each dot product ends in a sum across lanes, which only a long one pays for.
-  if (product == Product::kOutput && few && a.rows * kLanes <= a.columns)
+  if (product == Product::kOutput && few && a.rows * kLanes <= 2 * a.columns)
     return multiply_by_dots(a, b, result);
 #ifdef __AVX512F__
   if (dtype == DType::kBFloat16 && !few && BFloat16Pairs::is_faster())

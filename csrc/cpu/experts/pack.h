@@ -6,32 +6,17 @@
 
 namespace fk::FK_ISA {
 
-// Swaps the off-diagonal kSize x kSize blocks, then those half as large, and so on.
-template <int kSize, int... kLane>
-FK_INLINE void transpose(Vec (&square)[kLanes], std::integer_sequence<int, kLane...> lanes) {
-  FK_UNROLL for (int i = 0; i < kLanes; ++i) {
-    if (i & kSize) continue;
-    const Vec top = square[i], bottom = square[i | kSize];
-    square[i] =
-        __builtin_shufflevector(top, bottom, (kLane & kSize ? kLanes + kLane - kSize : kLane)...);
-    square[i | kSize] =
-        __builtin_shufflevector(top, bottom, (kLane & kSize ? kLanes + kLane : kLane + kSize)...);
-  }
-  if constexpr (kSize > 1) transpose<kSize / 2>(square, lanes);
-}
-
 // For a matrix whose rows are summed over: calls put(step, first column, words).
 template <class Arithmetic, class Put>
 void pack_across(const Matrix& from, Put put) {
-  constexpr int kDepth = Arithmetic::kDepth, kRowsAhead = 8;
+  constexpr int kDepth = Arithmetic::kDepth;
   with_float_type(from.dtype, [&](auto type) {
     using T = decltype(type);
     const Matrix source = from;  // which the stores cannot alias
     for (int64_t i = 0; i < source.rows; i += kDepth) {
       const T* const row = source.row<T>(i);
       const T* const next = i + 1 < source.rows ? source.row<T>(i + 1) : nullptr;
-      const T* const later = source.row<T>(std::min(i + kRowsAhead, source.rows - 1));
-      const T* const later_next = source.row<T>(std::min(i + kRowsAhead + 1, source.rows - 1));
+      const T *const later = source.row_ahead<T>(i), *const later_next = source.row_ahead<T>(i + 1);
       for_each_vector(source.columns, [&](int64_t j, int64_t n) {
         __builtin_prefetch(later + j);
         if (kDepth > 1) __builtin_prefetch(later_next + j);
@@ -44,7 +29,7 @@ void pack_across(const Matrix& from, Put put) {
 // `a` is [rows, depth], or [depth, rows] if `transposed`.
 template <class Arithmetic>
 LeftWords pack_left(const Matrix& a, bool transposed, float* words) {
-  constexpr int kDepth = Arithmetic::kDepth, kRowsAhead = 4;
+  constexpr int kDepth = Arithmetic::kDepth;
   if (kDepth == 1 && a.cached)
     return transposed ? LeftWords{a.row(0), 1, a.stride} : LeftWords{a.row(0), a.stride, 1};
   if (transposed) {
@@ -57,8 +42,7 @@ LeftWords pack_left(const Matrix& a, bool transposed, float* words) {
   with_float_type(a.dtype, [&](auto type) {
     using T = decltype(type);
     for (int64_t i = 0; i < a.rows; ++i) {
-      const T *const row = a.row<T>(i), *const later =
-                                            a.row<T>(std::min(i + kRowsAhead, a.rows - 1));
+      const T *const row = a.row<T>(i), *const later = a.row_ahead<T>(i);
       for (int64_t j = 0; j < depth; j += kDepth * kLanes) {
         __builtin_prefetch(later + j);
         store(words + i * stride + j / kDepth, Arithmetic::along(row + j, depth - j));
@@ -92,7 +76,7 @@ void pack_right(const Matrix& b, bool transposed, float* words) {
           square[i] = i < rows ? Arithmetic::along(from, count) : Vec{};
           __builtin_prefetch(from + kLanes * stride, 0, 2);
         }
-        transpose<kLanes / 2>(square, std::make_integer_sequence<int, kLanes>{});
+        transpose(square);
         FK_UNROLL for (int i = 0; i < kLanes; ++i) {
           if (i * kDepth < count) put(step + i, j, square[i]);
         }
