@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.baselines import ATTENTION, MOE
-from benchmarks.cases import attention, moe
+from benchmarks.cases import attention, layers, moe, stand_ins
 from benchmarks.machine import DEVICE
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -40,6 +40,17 @@ SUBJECTS = {
     "attention with dropout": (attention.attention_with_dropout, ATTENTION, ["mimic", "physionet"]),
     "grouped_linear": (moe.grouped_linear, MOE, ["small"]),
     "log mixture": (moe.log_mixture, MOE, ["small", "wide"]),
+    "nn.MoE": (layers.moe, MOE, ["small", "tokens"]),
+    "nn.MultiTimeAttention": (layers.time_attention, ATTENTION, ["mimic", "physionet"]),
+    "training step": (layers.training_step, layers.MODELS, list(layers.MODELS)),
+    "compat attention": (stand_ins.attention, stand_ins.ATTENTION, ["notes", "physionet", "mimic"]),
+    "compat attention with dropout": (
+        stand_ins.attention_with_dropout,
+        stand_ins.ATTENTION,
+        ["notes", "physionet", "mimic"],
+    ),
+    "compat MoE": (stand_ins.mixture, stand_ins.MIXTURES, list(stand_ins.MIXTURES)),
+    "compat tutorial layer": (stand_ins.separated_routers, MOE, ["small", "tutorial"]),
 }
 if DEVICE == "cuda" and moe.HAS_LIGER:
     SUBJECTS["SwiGLU experts"] = (moe.swiglu_experts, MOE, ["small", "tutorial", "large"])
@@ -52,12 +63,22 @@ def named_workloads():
         for subject, (build, shapes, names) in SUBJECTS.items()
     ]
     firsts = [entries[0] for entries in by_subject]
+    step = Entry(
+        "step in a CUDA graph", "physionet", layers.graphed_step, layers.MODELS["physionet"]
+    )
     return [
         *firsts,
+        *([step] if DEVICE == "cuda" else []),
         *(entry for entries in by_subject for entry in entries[1:]),
-        *(entry._replace(direction=FORWARD) for entry in firsts),
+        *(_forward_alone(entry) for entry in firsts),
         *(entry._replace(dtype=t) for t in DTYPES if t != MAIN_DTYPE for entry in firsts),
     ]
+
+
+def _forward_alone(entry):
+    if entry.build is layers.training_step:
+        entry = entry._replace(subject="one prediction", build=layers.prediction)
+    return entry._replace(direction=FORWARD)
 
 
 def sweep(seed, count):

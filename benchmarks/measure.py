@@ -22,21 +22,24 @@ class Runner:
 
     def __init__(self, contender, backward, accumulate, device):
         self.contender, self.backward, self.accumulate = contender, backward, accumulate
-        self.on_gpu, self.output_grad = device == "cuda", None
+        self.on_gpu, self.output_grads = device == "cuda", None
         self.samples = []
 
     def __call__(self):
+        """The outputs, and the gradient of each leaf."""
         with torch.set_grad_enabled(self.backward):
-            output = self.contender.forward()
-        if not output.requires_grad:
-            return [output]
-        if self.output_grad is None:
+            result = self.contender.forward()
+        outputs = result if isinstance(result, tuple) else (result,)
+        if not outputs[0].requires_grad:
+            return outputs, ()
+        if self.output_grads is None:
             generator = torch.Generator().manual_seed(0)
-            self.output_grad = torch.randn(output.shape, generator=generator).to(output)
+            self.output_grads = [torch.randn(x.shape, generator=generator).to(x) for x in outputs]
         if self.accumulate:
-            output.backward(self.output_grad)
-            return [output]
-        return [output, *torch.autograd.grad(output, self.contender.leaves, self.output_grad)]
+            torch.autograd.backward(outputs, self.output_grads)
+            return outputs, ()
+        leaves = self.contender.leaves
+        return outputs, torch.autograd.grad(outputs, leaves, self.output_grads, allow_unused=True)
 
     def sample(self):
         start = time.perf_counter()
@@ -44,6 +47,15 @@ class Runner:
         if self.on_gpu:
             torch.cuda.synchronize()
         self.samples.append(time.perf_counter() - start)
+
+    def warm_up(self):
+        """Some contenders compile or capture on a later call. One that is just slow runs once."""
+        self.sample()
+        if "compiled" in self.contender.name or self.seconds < 0.1:
+            for _ in range(3 if self.on_gpu else 0):
+                self()
+            self.samples.clear()
+            self.sample()
 
     @property
     def calls_per_turn(self):
@@ -95,20 +107,19 @@ def _resident(field):
 
 
 def check(ours, rivals, tolerance):
-    """Warm everyone up. Exact rivals must match our output and gradients, the rest its shape."""
-    found = ours()
+    """An exact rival must match our outputs, and the gradients of the leaves that we share."""
+    outputs, grads = ours()
+    assert all(x.isfinite().all() for x in outputs)
+    by_leaf = dict(zip(ours.contender.leaves, grads, strict=False))
     for rival in rivals:
-        expected, name = rival(), rival.contender.name
-        if not rival.contender.exact:
-            assert found[0].shape == expected[0].shape, name
-            assert all(x.isfinite().all() for x in found), name
-            continue
-        # A layer's parameters are laid out differently from its rival's; its inputs come first.
-        for i, (x, y) in enumerate(zip(found, expected, strict=False)):
-            if i and ours.contender.leaves[i - 1] is not rival.contender.leaves[i - 1]:
-                break
-            error = _error(x, y)
-            assert error <= tolerance, f"result {i} differs from that of {name} by {error:.1e}"
+        (their_outputs, their_grads), (name, _, leaves, exact) = rival(), rival.contender
+        pairs = list(zip(outputs, their_outputs, strict=True))
+        pairs += [
+            (by_leaf[x], y) for x, y in zip(leaves, their_grads, strict=False) if x in by_leaf
+        ]
+        for i, (x, y) in enumerate(pairs):
+            assert x.shape == y.shape, name
+            assert not exact or _error(x, y) <= tolerance, f"result {i} differs from {name}'s"
 
 
 def _error(x, y):

@@ -22,7 +22,7 @@ def test_speed(entry, benchmark, request):
     check(ours, rivals, max(AGREEMENT[entry.dtype], case.tolerance))
 
     for runner in runners:
-        runner.sample()
+        runner.warm_up()
     # A rival that is both slow and far behind needs no more samples.
     cutoff = max(3 * min(rival.seconds for rival in rivals), 0.1)
     close = [rival for rival in rivals if rival.seconds <= cutoff]

@@ -1,0 +1,92 @@
+"""The classes of fk.compat, beside modules written in the manner of the originals."""
+
+import copy
+
+import torch
+
+import fusemoe_kernels as fk
+from benchmarks import baselines
+from benchmarks.case import Case, Contender, leaf
+from benchmarks.cases.layers import GRADIENT_NOISE
+from benchmarks.originals import fusemoe, tutorial
+
+NOTES = {"notes": (8, 8, 48, 5, 8, 768, 0.8)}  # its mask is [B, Lk], and its values need gradients
+ATTENTION = baselines.ATTENTION | NOTES
+# name: (router, rows, modalities, width of each, hidden)
+MIXTURES = {
+    "paper, joint": ("joint", 2, 3, 6144, 512),
+    "paper, permod": ("permod", 2, 3, 6144, 512),
+}
+
+
+def attention(shape, dtype, device, dropout=0.0):
+    batch, heads, queries, keys, head_dim, channels, _ = shape
+    _, _, values, mask = baselines.attention_inputs(shape, dtype, device)
+    query, key = (
+        leaf(*size, heads * head_dim, dtype=dtype, device=device)
+        for size in [(1, queries), (batch, keys)]
+    )
+    leaves = [query, key]
+    if shape in NOTES.values():
+        mask, values = mask.any(2), leaf(batch, keys, channels, dtype=dtype, device=device)
+        leaves.append(values)
+    original = fusemoe.multiTimeAttention(channels, 128, heads * head_dim, heads).to(device, dtype)
+    return _case(
+        original, lambda layer: layer(query, key, values, mask, dropout), leaves, dtype, not dropout
+    )
+
+
+def attention_with_dropout(shape, dtype, device):
+    return attention(shape, dtype, device, 0.1)
+
+
+def mixture(shape, dtype, device):
+    """float32 weights, under float16 autocast for a 16-bit dtype, with gradients accumulating."""
+    router, rows, modalities, width, hidden = shape
+    size = modalities * width
+    config = fusemoe.MoEConfig(
+        16, size, hidden, size, router, gating="laplace", num_modalities=modalities, dropout=0.0
+    )
+    with torch.device(device):
+        original = fusemoe.MoE(config)
+    x = [leaf(rows, width, dtype=torch.float32, device=device) for _ in range(modalities)]
+
+    def call(layer):
+        # Both sides draw the same noise, and so use the same experts.
+        (
+            torch.cuda.default_generators[0] if device == "cuda" else torch.default_generator
+        ).manual_seed(0)
+        with torch.autocast(device, torch.float16, enabled=dtype != torch.float32):
+            return layer(x)
+
+    case = _case(original, call, x, dtype)
+    case.accumulate = True
+    return case
+
+
+def separated_routers(shape, dtype, device):
+    """The tutorial's layer, on three modalities of 16 steps."""
+    tokens, width, _, experts, k = shape
+    original = tutorial.SeparatedRouterMoELayer(width, experts, top_k=k)
+    inputs = {name: leaf(tokens // 48, 16, width, dtype=dtype, device=device) for name in "abc"}
+    for name in inputs:
+        original.add_modal_router(name)
+    # Its distances are rounded to the dtype, so in 16 bits it chooses other experts.
+    exact = dtype == torch.float32
+    case = _case(
+        original.to(device, dtype), lambda layer: layer(inputs), list(inputs.values()), dtype, exact
+    )
+    case.tolerance = 0.05
+    return case
+
+
+def _case(original, call, inputs, dtype, exact=True):
+    holder = torch.nn.ModuleList([copy.deepcopy(original)])
+    fk.accelerate(holder)
+    (ours,) = holder
+    assert type(ours).__module__.startswith("fusemoe_kernels"), "accelerate left the layer alone"
+    return Case(
+        Contender("fused", lambda: call(ours), [*inputs, *ours.parameters()]),
+        [Contender("published", lambda: call(original), [*inputs, *original.parameters()], exact)],
+        tolerance=GRADIENT_NOISE[dtype],
+    )
