@@ -15,6 +15,7 @@ from tests.compat.cases import (
     assert_close,
     make,
     original,
+    pair,
     randomize_routers,
     seeded_call,
 )
