@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
@@ -13,15 +12,20 @@ def cases(*quick):
     return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in CASES]
 
 
-@pytest.mark.parametrize("name", cases("disjoint", "kmeans"))
-def test_one_graph_serves_all_sizes(name):
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [(name, "eager") for name in ("disjoint", "kmeans", "model")]
+    + [pytest.param(name, "aot_eager", marks=pytest.mark.slow) for name in CASES],
+)
+def test_one_graph_serves_all_sizes(name, backend):
     torch.compiler.reset()
-    layer, counter = CASES[name].build(), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
-    for sizes in ((11, 9), (13, 19)):
+    layer = CASES[name].build()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=backend)
+    for sizes, stance in (((11, 15), "default"), ((13, 19), "fail_on_recompile")):
         inputs = CASES[name].inputs(*sizes)
-        assert_close(step(layer, inputs, compiled), step(layer, inputs), rtol=1e-4, atol=1e-5)
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance(stance):
+            found = step(layer, inputs, compiled)
+        assert_close(found, step(layer, inputs), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", cases("mlp"))
