@@ -3,6 +3,7 @@
 import functools
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ class KMeansGate(Gate):
 
     pending_offsets: Tensor  # [..., E, width]: the mean of token minus centroid since the last step
     pending_counts: Tensor  # [..., E, 1]: the tokens behind that mean
+    sum_over_ranks: Callable[[Tensor], Tensor] | None = None  # set by fk.distributed
 
     def __init__(
         self, width: int, num_experts: int, top_k: int = 2, *, momentum: float = 0.1, **options: Any
@@ -78,6 +80,8 @@ class KMeansGate(Gate):
             *leading, math.prod(owners.shape[len(leading) :]), self.width
         )
         sums, counts = cluster_sums(tokens, owners.reshape(tokens.shape[:-1]), self.num_experts)
+        if self.sum_over_ranks is not None:
+            sums, counts = self.sum_over_ranks(sums), self.sum_over_ranks(counts)
         self.pending_counts.add_(counts.long())
         surplus = sums - counts * self.centroids - counts * self.pending_offsets
         self.pending_offsets.add_(surplus / self.pending_counts.clamp_min(1))

@@ -1,0 +1,143 @@
+"""A pool of experts that is spread over several ranks."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from fusemoe_kernels.distributed.exchange import (
+    Exchange,
+    exact_exchange,
+    expert_shares,
+    fixed_exchange,
+    largest_capacity,
+)
+from fusemoe_kernels.distributed.meshes import ranks_of, sum_over
+from fusemoe_kernels.nn.common import check_features, init_linear
+from fusemoe_kernels.nn.experts import Experts
+from fusemoe_kernels.ops.experts.functions import expert_ffn
+from fusemoe_kernels.ops.routing.functions import combine, dispatch, route
+from fusemoe_kernels.ops.routing.plan import RoutingPlan, check_tokens, check_weights
+from fusemoe_kernels.runtime.autograd import autocast_dtype
+from fusemoe_kernels.runtime.backend import exporting
+from fusemoe_kernels.runtime.checks import check_same
+
+live_pools: "weakref.WeakSet[ShardedExperts]" = weakref.WeakSet()
+
+
+class ShardedExperts(Experts):
+    """What `expert_parallel` turns `Experts` into. All ranks must call it together.
+
+    The parameters keep their names and whole shapes, as DTensors sharded by expert.
+    """
+
+    mesh: DeviceMesh
+    copies: DeviceMesh | None = None  # under DDP, the ranks that own the same experts as this one
+    hosts: DeviceMesh | None = None  # where ranks agree on a capacity, at each call
+    fixed_capacity: int | None = None  # or the one that follows from max_tokens
+    kmeans_gates: tuple[Any, ...] = ()  # those sharded with it, which must span the same ranks
+    in_step = False  # whether something is known to average the other parameters' gradients
+
+    def __init__(self) -> None:
+        raise TypeError("ShardedExperts come from fk.distributed.expert_parallel(layer)")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        live_pools.add(self)
+
+    @property
+    def takes_capacity(self) -> bool:
+        return self.hosts is not None or self.fixed_capacity is not None
+
+    @property
+    def own_experts(self) -> range:
+        """The experts that this rank owns."""
+        shares, rank = expert_shares(self.num_experts, self.mesh.size()), self.mesh.get_local_rank()
+        return range(sum(shares[:rank]), sum(shares[: rank + 1]))
+
+    def forward(
+        self, x: Tensor, weights: Tensor, plan: RoutingPlan, capacity: int | None = None
+    ) -> Tensor:
+        """`capacity` says that the plan is padded to it."""
+        if exporting():
+            raise RuntimeError(
+                "sharded experts cannot be exported: load their checkpoint into the plain model"
+            )
+        check_tokens("x", x, plan)
+        check_features("x", x, self.width)
+        check_weights(weights, plan)
+        check_same("number of experts", "plan", plan.counts.shape[0], "the pool", self.num_experts)
+        if not x.requires_grad:
+            # Another rank's x may want its gradient, and that exchange takes every rank.
+            x = x + weights[:, :0].sum() + self.w2.to_local()[:0].sum()  # type: ignore[attr-defined]
+        exchange = self._prepare(plan, capacity)
+        rows = exchange.send(dispatch(x.to(autocast_dtype(x)), exchange.plan))
+        y = expert_ffn(
+            rows,
+            torch.ones_like(exchange.owners, dtype=torch.float32),
+            route(exchange.owners, len(self.own_experts)),
+            self._local(self.w1),
+            None if self.b1 is None else self._local(self.b1),
+            self._local(self.w2),
+            None if self.b2 is None else self._local(self.b2),
+            activation=self.activation,
+            dropout_p=self.dropout if self.training else 0.0,
+        )
+        return combine(exchange.send_back(y), weights, exchange.plan)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Every rank draws every expert and keeps its own, so they differ under one seed too."""
+        own = self.own_experts
+        for pair in ((self.w1, self.b1), (self.w2, self.b2)):
+            shards = [p.to_local() for p in pair if p is not None]  # type: ignore[attr-defined]
+            spare = [torch.empty_like(shard[0]) for shard in shards]
+            for expert in range(self.num_experts):
+                kept = expert in own
+                init_linear(*([shard[expert - own.start] for shard in shards] if kept else spare))
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, ranks={ranks_of(self.mesh)}, own={self.own_experts}"
+
+    def _prepare(self, plan: RoutingPlan, capacity: int | None) -> Exchange:
+        if capacity is None:
+            return exact_exchange(plan, self.mesh)
+        common = self.fixed_capacity
+        if common is None:
+            common = largest_capacity(capacity, self.hosts)
+        elif capacity > common:
+            raise ValueError(
+                f"the input has {plan.slots.shape[0]} tokens, more than the max_tokens given to "
+                f"expert_parallel: it needs {capacity} rows for each expert, and {common} travel"
+            )
+        if common != capacity:
+            # This rank's own capacity has already decided who is dropped. This only adds padding.
+            plan = route(plan.indices, self.num_experts, capacity=common, padded=True)
+        return fixed_exchange(plan, common, self.mesh)
+
+    def _local(self, parameter: Any) -> Tensor:
+        return _MeanGradient.apply(parameter.to_local(), self.mesh.size(), self.copies)
+
+
+class _MeanGradient(torch.autograd.Function):
+    """An expert's gradient arrives as a sum over its mesh. This makes it the mean over ranks."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, senders: int, copies: DeviceMesh | None) -> Tensor:
+        ctx.senders, ctx.copies = senders, copies
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.copies is None:
+            return grad / ctx.senders, None, None
+        return sum_over(ctx.copies, grad / (ctx.senders * ctx.copies.size())), None, None
+
+
+def pools_holding(parameters: Iterable[Tensor]) -> list[ShardedExperts]:
+    """The pools that hold any of these parameters, in an order that all ranks share."""
+    holders = {id(parameter): pool for pool in live_pools for parameter in pool.parameters()}
+    return list(dict.fromkeys(holders[id(p)] for p in parameters if id(p) in holders))

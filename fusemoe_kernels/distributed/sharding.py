@@ -1,0 +1,149 @@
+"""`expert_parallel`: from a plain model to one with sharded experts."""
+
+from typing import TypeVar, cast
+
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from fusemoe_kernels.distributed.centroids import kmeans_gates, share_centroids
+from fusemoe_kernels.distributed.ddp import watch_ddp
+from fusemoe_kernels.distributed.exchange import expert_shares
+from fusemoe_kernels.distributed.experts import ShardedExperts, live_pools
+from fusemoe_kernels.distributed.meshes import Group, as_mesh, copy_from_first, host_mesh, ranks_of
+from fusemoe_kernels.distributed.optimizers import replaced, watch_optimizers
+from fusemoe_kernels.nn.experts import Experts
+from fusemoe_kernels.nn.fusion import DenseFusion
+from fusemoe_kernels.nn.routed import RoutedLayer
+from fusemoe_kernels.ops.routing.plan import expert_capacity
+from fusemoe_kernels.runtime.checks import check_int
+
+Layer = TypeVar("Layer", bound=nn.Module)
+
+
+def expert_parallel(layer: Layer, group: Group = None, *, max_tokens: int | None = None) -> Layer:
+    """Shard the experts of a layer, or of all layers in a model, in place. Returns the layer.
+
+    `group` is a process group or a one-dimensional mesh; by default, all ranks. They start from the
+    first rank's weights. Each then brings its own tokens, capacity and loss, and an expert's
+    gradient is the mean over ranks. Wrap the model in DistributedDataParallel for the same mean in
+    the other parameters, and make the optimiser last.
+
+    `max_tokens` bounds the tokens that a rank gives a layer with a capacity in one call. Without
+    it, the hosts agree on the size of each exchange, which CUDA graphs and `fullgraph` cannot hold.
+    """
+    if not isinstance(layer, nn.Module):
+        raise TypeError(f"layer must be a module, got {type(layer).__name__}")
+    if max_tokens is not None:
+        check_int("max_tokens", max_tokens, 1)
+    mesh = as_mesh(group, layer)
+    pools = _find_pools(layer)
+    _check_alike(layer, max_tokens, mesh)
+    for pool in pools:
+        _check_pool(pool, mesh)
+    limited = [own for own in layer.modules() if _capacity(own, 1) is not None]
+    if max_tokens is not None and not limited:
+        raise ValueError(f"max_tokens={max_tokens} needs a layer with a capacity_factor, got none")
+
+    watch_ddp()
+    watch_optimizers()
+    sharded = [_shard(pool, mesh) for pool in pools]
+    tensors = (*layer.parameters(), *layer.buffers())
+    copy_from_first(mesh, [tensor for tensor in tensors if not isinstance(tensor, DTensor)])
+    share_centroids(layer, mesh)
+    hosts = host_mesh(mesh) if limited and max_tokens is None else None
+    for pool in sharded:
+        pool.kmeans_gates += kmeans_gates(layer)
+        users = [own for own in limited if own.experts is pool]
+        if users and max_tokens is None:
+            pool.hosts = hosts
+        elif users and max_tokens is not None:
+            needs = [_capacity(own, max_tokens) for own in users]
+            pool.fixed_capacity = max(pool.fixed_capacity or 0, *cast(list[int], needs))
+    return layer
+
+
+def _find_pools(layer: nn.Module) -> list[Experts]:
+    pools = []
+    for name, module in layer.named_modules():
+        if isinstance(module, DistributedDataParallel) or (
+            not isinstance(module, ShardedExperts)
+            and any(isinstance(p, DTensor) for p in module.parameters(recurse=False))
+        ):
+            raise ValueError(
+                "expert_parallel must come before DistributedDataParallel and fully_shard, "
+                f"but {name or 'layer'} is already distributed"
+            )
+        if _is_pool(module):
+            pools.append(cast(Experts, module))
+        elif isinstance(module, RoutedLayer | DenseFusion) and not _is_pool(module.experts):
+            raise TypeError(
+                f"only fk.nn.Experts can be sharded, but {name or 'layer'} has "
+                f"{type(module.experts).__name__}; call expert_parallel on the other layers alone"
+            )
+    if not pools:
+        raise ValueError(f"layer must hold fk.nn.Experts, got a {type(layer).__name__} without any")
+    return pools
+
+
+def _is_pool(module: nn.Module) -> bool:
+    """A subclass of Experts may compute anything."""
+    return type(module) in (Experts, ShardedExperts)
+
+
+def _check_alike(layer: nn.Module, max_tokens: int | None, mesh: DeviceMesh) -> None:
+    """Ranks that differ would later hang or exchange garbage, so all of them raise here."""
+    tensors = (*layer.named_parameters(), *layer.named_buffers())
+    own = [f"max_tokens={max_tokens}"]
+    own += [f"{name} {list(tensor.shape)} {tensor.dtype}" for name, tensor in tensors]
+    own += [
+        f"{name or 'layer'} with top_k={module.top_k}, capacity_factor={module.capacity_factor}"
+        for name, module in layer.named_modules()
+        if isinstance(module, RoutedLayer)
+    ]
+    every: list[list[str]] = [[] for _ in range(mesh.size())]
+    dist.all_gather_object(every, own, mesh.get_group())
+    for other in every:
+        if differences := sorted(set(other) ^ set(every[0])):
+            raise ValueError(f"layer must be alike on all ranks, but they differ in {differences}")
+
+
+def _check_pool(pool: Experts, mesh: DeviceMesh) -> None:
+    if isinstance(pool, ShardedExperts) and ranks_of(pool.mesh) != ranks_of(mesh):
+        raise ValueError(
+            f"group must be the ranks {ranks_of(pool.mesh)} that already share these experts, "
+            f"got {ranks_of(mesh)}"
+        )
+    shares = expert_shares(pool.num_experts, mesh.size())
+    if 0 in shares:
+        raise ValueError(
+            f"every rank of group must get an expert, but {pool.num_experts} experts split over "
+            f"{mesh.size()} ranks as {shares}: use a smaller group, or another number of experts"
+        )
+
+
+def _capacity(layer: nn.Module, tokens: int) -> int | None:
+    """The most rows that this module asks of an expert, or None if it sets no limit."""
+    if isinstance(layer, DenseFusion):
+        return tokens
+    if isinstance(layer, RoutedLayer) and layer.capacity_factor is not None:
+        return expert_capacity(tokens, layer.num_experts, layer.top_k, layer.capacity_factor)
+    return None
+
+
+def _shard(pool: Experts, mesh: DeviceMesh) -> ShardedExperts:
+    """The pool changes class in place, so that every layer that shares it follows."""
+    if isinstance(pool, ShardedExperts):
+        return pool
+    for name, whole in list(pool.named_parameters(remove_duplicate=False)):
+        if whole not in replaced:  # it is there if it is tied to one that was sharded before
+            shard = distribute_tensor(whole.detach(), mesh, [Shard(0)])
+            replaced[whole] = nn.Parameter(shard, whole.requires_grad)
+        pool.register_parameter(name, replaced[whole])
+    pool.__class__ = ShardedExperts
+    sharded = cast(ShardedExperts, pool)
+    sharded.mesh = mesh
+    live_pools.add(sharded)
+    return sharded
