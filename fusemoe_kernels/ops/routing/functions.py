@@ -60,7 +60,7 @@ def route(
     *fields, _ = kernels.plan_routes(
         backend,
         indices.long(),
-        None if priority is None else reference.token_order(priority),
+        None if priority is None else reference.best_first(priority),
         None if fallback is None else fallback.long(),
         num_experts,
         choices if capacity is None else capacity,

@@ -21,7 +21,7 @@ def route(
     _check_range("indices", indices, num_experts)
     tokens, k = indices.shape
     device = indices.device
-    order = torch.arange(tokens, device=device) if priority is None else token_order(priority)
+    order = torch.arange(tokens, device=device) if priority is None else best_first(priority)
     asked = indices.long()[order]  # from here on, tokens are in queueing order
 
     counts = torch.zeros(num_experts, dtype=torch.int64, device=device)
@@ -73,9 +73,16 @@ def combine_log_mixture(y: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor
     return torch.where(alive, terms.logsumexp(1), 0)
 
 
-def token_order(priority: Tensor) -> Tensor:
-    """The tokens by falling priority, ties in their own order."""
-    return priority.detach().argsort(descending=True, stable=True)
+def best_first(values: Tensor) -> Tensor:
+    """The indices along the last axis by falling value, ties in their own order."""
+    if not exporting():
+        return values.detach().argsort(dim=-1, descending=True, stable=True)
+    # The ONNX exporter has no stable sort, so a second sort puts each run of ties in order.
+    ordered, indices = values.detach().sort(dim=-1, descending=True)
+    before, after = ordered[..., :-1], ordered[..., 1:]
+    steps = (before != after) & ~(before.isnan() & after.isnan())
+    runs = F.pad(steps.long(), (1, 0)).cumsum(-1)
+    return indices.gather(-1, (runs * values.shape[-1] + indices).argsort(dim=-1))
 
 
 def _admit(queue: Tensor, counts: Tensor, capacity: int | None) -> tuple[Tensor, Tensor]:
