@@ -1,5 +1,7 @@
 """Sizes at which the CPU kernels cut up their work in each of their ways."""
 
+import mmap
+
 import pytest
 import torch
 
@@ -77,6 +79,22 @@ def test_large_idle_gradients_are_zero_to_the_last_byte(target):
     inputs = linear_inputs(plan_with_counts("cpu", [0, 0, 2, 0, 0, 1, 0]), 1031, 1021)
     found = results(fk.grouped_linear, inputs)["weight"]
     assert found.count_nonzero((1, 2)).tolist() == [1031 * 1021 * (e in (2, 5)) for e in range(7)]
+
+
+@on_targets(CPU)
+def test_tokens_beyond_32_bit_offsets(target):
+    tokens, width = 2**17 + 1, 2**14
+    untouched = mmap.mmap(-1, tokens * width * 2, flags=mmap.MAP_PRIVATE)  # 4 GB that cost nothing
+    x = torch.frombuffer(untouched, dtype=torch.bfloat16).view(tokens, width)
+    indices = torch.full((tokens, 1), -1)
+    indices[-1] = 0
+    small = ffn_inputs(plan_with_counts("cpu", [1]), width, 3, 2, torch.bfloat16)
+    x[-1] = small["x"].requires_grad_(False)[0]
+    weights = small["weights"].requires_grad_(False).expand(tokens, 1)
+    large = small | {"x": x, "weights": weights, "plan": fk.route(indices, 1)}
+    found = results(fk.expert_ffn, large, x.new_ones(tokens, 2))
+    found["output"] = found["output"][-1:]
+    assert_same_bits(found, results(fk.expert_ffn, small, x.new_ones(1, 2)))
 
 
 @on_targets(CPU)
