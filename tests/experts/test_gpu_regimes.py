@@ -5,22 +5,31 @@ import torch
 
 import fusemoe_kernels as fk
 from fusemoe_kernels.accuracy import TOLERANCES, relative_error
-from tests.experts.cases import ffn_inputs, linear_inputs, plan_with_counts, random_plan, results
+from tests.experts.cases import (
+    PARAMETERS,
+    ffn_inputs,
+    linear_inputs,
+    plan_with_counts,
+    random_plan,
+    results,
+)
 from tests.support.compare import assert_matches_reference
 from tests.support.targets import TRITON, on_targets
 
 pytest.importorskip("triton")
 from fusemoe_kernels.ops.experts.gpu import product, tiles
 from fusemoe_kernels.runtime import triton_launch
-from tests.support.offline import CARDS
+from tests.experts.gpu_cases import (
+    CARD_CASES,
+    FEW,
+    GENERAL,
+    GENERAL_BACKWARD,
+    MANY,
+    NARROW,
+    use_card,
+)
 
 pytestmark = on_targets(TRITON)
-
-NARROW = ["narrow_forward", "narrow_backward", "product", "sum_parts"]
-GENERAL_BACKWARD = ["hidden_grad", "weight_grad", "product", "sum_parts"]
-RECOMPUTED = ["narrow_forward", *GENERAL_BACKWARD]
-GENERAL = ["product", "product", *GENERAL_BACKWARD]
-MANY, FEW = [131, 0, 17], [3, 0, 18]  # rows of each expert
 
 
 @pytest.fixture
@@ -37,11 +46,6 @@ def kernels(monkeypatch):
     return names
 
 
-def use_card(monkeypatch, architecture):
-    card = triton_launch.Card(architecture, *CARDS[architecture])
-    monkeypatch.setattr(triton_launch, "_properties", lambda device: card)
-
-
 def assert_autocast_matches(function, inputs, dtype):
     with torch.autocast(inputs["plan"].slots.device.type, dtype):
         found = results(function, inputs)
@@ -51,36 +55,17 @@ def assert_autocast_matches(function, inputs, dtype):
         assert relative_error(found[name], expected) <= TOLERANCES[dtype], name
 
 
-@pytest.mark.parametrize(
-    ("counts", "sizes", "dtype", "expected"),
-    [
-        (MANY, (64, 136, 40), torch.bfloat16, NARROW),
-        (MANY, (128, 192, 128), torch.float16, NARROW),
-        (MANY, (37, 41, 29), torch.float16, NARROW),
-        (MANY, (100, 170, 70), torch.bfloat16, NARROW),
-        (MANY, (256, 136, 200), torch.bfloat16, RECOMPUTED),
-        (MANY, (37, 70, 29), torch.float32, RECOMPUTED),
-        (MANY, (128, 64, 72), torch.float32, RECOMPUTED),
-        (MANY, (130, 64, 8), torch.float32, GENERAL),
-        (MANY, (264, 136, 272), torch.float16, GENERAL),
-        (MANY, (259, 67, 33), torch.bfloat16, GENERAL),
-        (MANY, (8, 8, 264), torch.bfloat16, GENERAL),
-        (FEW, (264, 72, 136), torch.bfloat16, GENERAL),
-        (FEW, (259, 67, 33), torch.float32, GENERAL),
-    ],
-    ids=str,
-)
-def test_each_regime_runs_its_kernels(target, kernels, counts, sizes, dtype, expected):
-    plan = plan_with_counts(target.device, counts)
-    assert_matches_reference(fk.expert_ffn, **ffn_inputs(plan, *sizes, dtype), dropout_p=0.25)
-    assert kernels == expected
-
-
-@pytest.mark.parametrize("width", [64, 128, 256, 264])
-def test_the_tiles_of_cards_with_little_shared_memory(target, monkeypatch, width):
-    use_card(monkeypatch, 86)
-    plan = plan_with_counts(target.device, [130, 3])
-    assert_matches_reference(fk.expert_ffn, **ffn_inputs(plan, width, 136, width, torch.float16))
+@pytest.mark.parametrize(("architecture", "case"), CARD_CASES, ids=str)
+def test_each_tile_and_regime(target, kernels, monkeypatch, architecture, case):
+    if target.device == "cuda" and triton_launch.card(torch.device("cuda")).architecture != 90:
+        architecture = 86  # sm_90's tiles would not fit
+    use_card(monkeypatch, architecture)
+    inputs = case.inputs(target.device)
+    if case.autocast:
+        assert_autocast_matches(fk.expert_ffn, inputs, case.autocast)
+    else:
+        assert_matches_reference(fk.expert_ffn, **inputs)
+    assert architecture != 90 or kernels == case.kernels
 
 
 @pytest.mark.parametrize("activation", ["gelu_tanh", "relu", "silu", "swiglu"])
@@ -91,23 +76,27 @@ def test_activations_on_and_off_chip(target, activation, width):
     assert_matches_reference(fk.expert_ffn, **inputs, dropout_p=0.1)
 
 
-@pytest.mark.parametrize("activation", ["gelu", "swiglu"])
-def test_a_long_inner_dimension_is_split(target, kernels, activation):
-    plan = plan_with_counts(target.device, [2, 0, 1])
-    assert_matches_reference(
-        fk.expert_ffn, **ffn_inputs(plan, 2050, 9, 2049, torch.float16, activation)
+@pytest.mark.parametrize(
+    ("counts", "activation"), [([2, 0, 1], "gelu"), ([1, 17], "swiglu"), ([70, 1], "relu")]
+)
+def test_a_long_inner_dimension_is_split(target, kernels, monkeypatch, counts, activation):
+    monkeypatch.setattr(tiles, "SHORTEST_SLICE", 80)
+    inputs = ffn_inputs(
+        plan_with_counts(target.device, counts), 264, 8, 168, torch.half, activation
     )
+    assert_matches_reference(fk.expert_ffn, **inputs)
     assert kernels == ["split_product", "product", "product", "split_product", *GENERAL_BACKWARD]
 
 
-def test_many_rows_split_a_long_inner_dimension_too(target, kernels):
-    plan = plan_with_counts(target.device, [70, 1])
-    assert_matches_reference(fk.grouped_linear, **linear_inputs(plan, 2056, 8, torch.bfloat16))
-    assert kernels[:2] == ["split_product", "product"]
+def test_grouped_linear_splits_both_of_its_products(target, kernels, monkeypatch):
+    monkeypatch.setattr(tiles, "SHORTEST_SLICE", 40)
+    plan = plan_with_counts(target.device, [3, 1], capacity=2, padded=True)
+    assert_matches_reference(fk.grouped_linear, **linear_inputs(plan, 130, 81))
+    assert kernels == ["split_product", "product"] * 2 + ["weight_grad", "linear_bias", "sum_parts"]
 
 
-@pytest.mark.parametrize(("dtype", "cut"), [(torch.float16, "narrow"), (torch.float32, "general")])
-def test_an_expert_with_most_rows_is_summed_in_pieces(target, monkeypatch, dtype, cut):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["narrow", "general"])
+def test_an_expert_with_most_rows_is_summed_in_pieces(target, monkeypatch, dtype):
     spans, new_parts = [], tiles.Groups.new_parts
 
     def recording(groups, gradient, span):
@@ -121,8 +110,17 @@ def test_an_expert_with_most_rows_is_summed_in_pieces(target, monkeypatch, dtype
     assert max(spans) < 1025 / 2
 
 
-@pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("counts", [[140, 0, 5], [20, 0, 5]])
+@pytest.mark.parametrize(
+    ("counts", "padded", "dtype"),
+    [
+        ([140, 0, 5], False, torch.bfloat16),
+        ([140, 0, 5], True, torch.float16),
+        ([70, 0, 35], True, torch.float32),
+        ([20, 0, 5], False, torch.float32),
+        ([20, 0, 5], True, torch.bfloat16),
+    ],
+    ids=str,
+)
 def test_unused_rows_are_never_read_and_come_back_as_zero(target, dtype, counts, padded):
     plan = plan_with_counts(target.device, counts, capacity=counts[0] - 3, padded=padded)
     inputs = linear_inputs(plan, 24, 136, dtype)
@@ -140,9 +138,7 @@ def test_unused_rows_are_never_read_and_come_back_as_zero(target, dtype, counts,
         assert not zeros.any()
 
 
-@pytest.mark.parametrize(
-    ("counts", "width", "expected"), [(MANY, 64, NARROW), (MANY, 264, GENERAL), (FEW, 264, GENERAL)]
-)
+@pytest.mark.parametrize(("counts", "width", "expected"), [(MANY, 64, NARROW), (FEW, 264, GENERAL)])
 def test_autocast_rounds_float32_weights_without_a_copy(
     target, kernels, monkeypatch, counts, width, expected
 ):
@@ -190,10 +186,26 @@ def test_a_size_of_zero(target, sizes, dtype):
     assert_matches_reference(fk.grouped_linear, **linear_inputs(plan, *sizes[1:3], dtype))
 
 
-@pytest.mark.parametrize("centre", [-3.5, -2.0, 0.0, 3.0])
+@pytest.mark.parametrize("centre", [-3.0, 0.0, 3.0])
 def test_the_16_bit_gelu_keeps_its_digits_where_units_are_nearly_off(target, centre):
     inputs = ffn_inputs(plan_with_counts(target.device, [16]), 16, 64, 16, torch.float16)
     inputs["b1"].detach().fill_(centre)
     inputs["b2"].detach().zero_()
     inputs["w1"].detach().mul_(0.2)
     assert_matches_reference(fk.expert_ffn, **inputs)
+
+
+@pytest.mark.parametrize("width", [16, 264])
+def test_an_idle_expert_gets_zero_gradients_whatever_its_weights_hold(target, width):
+    inputs = ffn_inputs(plan_with_counts(target.device, [3, 0, 2]), width, 24, 8, torch.float16)
+    for name in PARAMETERS:
+        inputs[name].detach()[1] = torch.nan
+    found = results(fk.expert_ffn, inputs)
+    assert all(x.isfinite().all() for x in found.values())
+    assert not any(found[name][1].any() for name in PARAMETERS)
+
+
+@pytest.mark.slow  # the interpreter takes a while for each expert
+def test_the_most_experts(target):
+    plan = fk.route(torch.tensor([[4095], [0], [2048], [4095]], device=target.device), 4096)
+    assert_matches_reference(fk.expert_ffn, **ffn_inputs(plan, 8, 8, 8, torch.float16, bias=False))

@@ -98,6 +98,6 @@ def _gelu(z: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
 def dropout_factors(
     seed: tl.tensor, rows: tl.tensor, units: tl.tensor, threshold: tl.tensor, scale: tl.tensor
 ) -> tl.tensor:
-    """`scale` where a hidden unit is kept, and 0 elsewhere. Rows and units broadcast."""
-    keys = dropout_row_keys(tl.load(seed), rows)
+    """`scale` where a hidden unit is kept, or 0. `seed` is loaded; rows and units broadcast."""
+    keys = dropout_row_keys(seed, rows)
     return tl.where(dropout_keep(keys, units, threshold), scale, 0.0)

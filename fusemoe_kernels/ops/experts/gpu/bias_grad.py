@@ -8,18 +8,16 @@ from fusemoe_kernels.ops.experts.gpu.groups import Groups, block, load_bias, loa
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
 from fusemoe_kernels.runtime.triton_math import store
 
-_SPAN = 128
+BIAS_SPAN = 128
 
 
-def linear_bias_parts(
-    groups: Groups, grad: Tensor, bias_grad: Tensor | None
-) -> tuple[Tensor | None, int]:
-    """The parts of a bias's gradient, from the output's [rows, out]; and their span."""
-    parts = groups.new_parts(bias_grad, _SPAN)
+def linear_bias_parts(groups: Groups, grad: Tensor, bias_grad: Tensor | None) -> Tensor | None:
+    """The parts of a bias's gradient, from the output's [rows, out]."""
+    parts = groups.new_parts(bias_grad, BIAS_SPAN)
     blocks = 0 if parts is None else ceil_div(grad.shape[1], 128)
     launch(
         _linear_bias_kernel,
-        groups.pieces(_SPAN) * blocks,
+        groups.pieces(BIAS_SPAN) * blocks,
         grad,
         groups.counts,
         groups.offsets,
@@ -27,9 +25,9 @@ def linear_bias_parts(
         E=groups.experts,
         OUT=grad.shape[1],
         BLOCKS=blocks,
-        BM=_SPAN,
+        BM=BIAS_SPAN,
     )
-    return parts, _SPAN
+    return parts
 
 
 @triton.jit

@@ -106,7 +106,7 @@ def locate_stretch(
 def block(start: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
     """BLOCK indices from `start`, a multiple of BLOCK below SIZE, and which of them exist."""
     indices = start + tl.arange(0, BLOCK)
-    if SIZE > 0 and SIZE // BLOCK * BLOCK == SIZE:  # noqa: SIM108
+    if SIZE > 0 and SIZE // BLOCK * BLOCK == SIZE:
         exist = tl.full([BLOCK], True, tl.int1)
     else:
         exist = indices < SIZE
@@ -117,8 +117,17 @@ def block(start: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl
 def source_rows(choices: tl.tensor, rows: tl.tensor, used: tl.tensor, K: tl.constexpr) -> tl.tensor:
     """The rows' tokens, or the rows themselves if `choices` is None."""
     if choices is not None:
-        rows = tl.load(choices + rows, used, 0).to(tl.int32) // K
+        rows = tl.load(choices + rows, used, 0).to(tl.uint32) // K
     return rows
+
+
+@triton.jit
+def tokens_and_weights(
+    choices: tl.tensor, weights: tl.tensor, rows: tl.tensor, used: tl.tensor, K: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The rows' tokens and gate weights. An unused row weighs 0."""
+    row_choices = tl.load(choices + rows, used, 0).to(tl.uint32)
+    return row_choices // K, tl.load(weights + row_choices, used, 0.0)
 
 
 @triton.jit
@@ -128,11 +137,11 @@ def load_tile(
     row_mask: tl.tensor,
     columns: tl.tensor,
     column_mask: tl.tensor,
-    WIDTH: tl.constexpr,
+    width: tl.tensor,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """matrix[rows, columns] in DTYPE, and 0 outside the masks."""
-    pointers = (matrix + rows.to(tl.int64) * WIDTH)[:, None] + columns[None, :]
+    pointers = (matrix + rows.to(tl.int64) * width)[:, None] + columns[None, :]
     return narrow(tl.load(pointers, row_mask[:, None] & column_mask[None, :], 0.0), DTYPE)
 
 

@@ -22,6 +22,7 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
     load_tile,
     locate_tile,
     store_tile,
+    tokens_and_weights,
 )
 from fusemoe_kernels.ops.experts.gpu.parts import Gradients
 from fusemoe_kernels.ops.experts.gpu.product import multiply, split_product, sum_splits
@@ -93,8 +94,7 @@ def hidden_grad(
         BM=tile.height,
         BU=unit_block,
         BI=tile.depth,
-        warps=tile.warps,
-        stages=tile.stages,
+        **tile.options,
     )
     return parts, tile.height
 
@@ -146,8 +146,7 @@ def _hidden_grad_kernel(
     if count > 0:
         rows, used = first + tl.arange(0, BM), tl.arange(0, BM) < count
         units, real = block(unit_block * BU, UNITS, BU)
-        row_choices = tl.load(choices + rows, used, 0).to(tl.int32)
-        tokens, row_weights = row_choices // K, tl.load(weights + row_choices, used, 0.0)
+        tokens, row_weights = tokens_and_weights(choices, weights, rows, used, K)
         term = tl.zeros([BM], tl.float32)
         if b2 is not None:
             term = output_bias_terms(
@@ -172,6 +171,9 @@ def _hidden_grad_kernel(
             if b1 is not None:
                 both += load_bias(b1, expert, columns, exist, Z)[None, :]
             z, values = split_halves(both, HALVES)
+        else:  # loaded first, so that the product hides the wait
+            z = load_tile(kept, rows, used, units, real, Z, DTYPE)
+            values = load_tile(kept + (Z - UNITS), rows, used, units, real, Z, DTYPE)
         if partials is not None:
             hidden_grad = sum_splits(partials, rows, used, units, real, UNITS, SPLITS)
         else:
@@ -180,17 +182,21 @@ def _hidden_grad_kernel(
                 0, OUT, OUT, UNITS, False, BI, DTYPE, PRECISION,
             )  # fmt: skip
         if kept is not None:
-            z = load_tile(kept, rows, used, units, real, Z, tl.float32)
-            values = load_tile(kept + (Z - UNITS), rows, used, units, real, Z, tl.float32)
+            # Unused rows are 0 on both sides. Mixing the sides here has Triton move z into the
+            # product's register layout once, and not every tile below back and forth.
+            z = tl.where(used[:, None], z.to(tl.float32), hidden_grad)
+            values = tl.where(used[:, None], values.to(tl.float32), hidden_grad)
 
         hidden, slope, value_slope = activate(z, values, ACTIVATION, DTYPE)
         factors = row_weights[:, None]
-        terms = hidden_grad * hidden
         if seed is not None:
-            dropout = dropout_factors(seed, rows[:, None], units[None, :], threshold, scale)
-            factors, terms = factors * dropout, terms * dropout
+            dropout = dropout_factors(
+                tl.load(seed), rows[:, None], units[None, :], threshold, scale
+            )
+            hidden, slope, value_slope = hidden * dropout, slope * dropout, value_slope * dropout
         if weights_parts is not None:
-            store(weights_parts + rows * BLOCKS + unit_block, term + tl.sum(terms, 1), used)
+            term += tl.sum(hidden_grad * hidden, 1)
+            store(weights_parts + rows * BLOCKS + unit_block, term, used)
         if weighted_hidden is not None:
             store_tile(weighted_hidden, rows, used, units, real, UNITS, hidden * factors)
         for half in tl.static_range(HALVES):

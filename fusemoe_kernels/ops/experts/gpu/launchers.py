@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from fusemoe_kernels.ops.experts.gpu.activations import Activation
-from fusemoe_kernels.ops.experts.gpu.bias_grad import linear_bias_parts
+from fusemoe_kernels.ops.experts.gpu.bias_grad import BIAS_SPAN, linear_bias_parts
 from fusemoe_kernels.ops.experts.gpu.groups import Groups
 from fusemoe_kernels.ops.experts.gpu.hidden_grad import Inputs, hidden_grad
 from fusemoe_kernels.ops.experts.gpu.narrow_backward import narrow_backward
 from fusemoe_kernels.ops.experts.gpu.narrow_forward import narrow_forward
-from fusemoe_kernels.ops.experts.gpu.parts import Gradients, sum_parts
+from fusemoe_kernels.ops.experts.gpu.parts import Gradients, Spans, sum_parts
 from fusemoe_kernels.ops.experts.gpu.product import product
 from fusemoe_kernels.ops.experts.gpu.tiles import narrow_tile, worth_casting
 from fusemoe_kernels.ops.experts.gpu.weight_grad import Layer, weight_parts
@@ -58,12 +58,11 @@ def grouped_product_backward(
     rows_grad, weight_grad, bias_grad = _wanted(outputs)
     if rows_grad is not None:
         product(groups, grad, weight, None, rows_grad, transposed=False)
-    weight_part, _, weight_span = weight_parts(
-        groups, Layer(grad, rows, weight_grad), Layer(), gather=False
-    )
-    bias_part, bias_span = linear_bias_parts(groups, grad, bias_grad)
-    parts, grads = Gradients(w1=weight_part, b1=bias_part), Gradients(w1=weight_grad, b1=bias_grad)
-    sum_parts(groups, parts, grads, None, weight_span, bias_span)
+    layer = None if weight_grad is None else Layer(grad, rows, weight_grad)
+    weight_part, _, span = weight_parts(groups, layer, None, gather=False)
+    parts = Gradients(w1=weight_part, b1=linear_bias_parts(groups, grad, bias_grad))
+    grads = Gradients(w1=weight_grad, b1=bias_grad)
+    sum_parts(groups, parts, grads, None, Spans(span, BIAS_SPAN, BIAS_SPAN))
 
 
 def ffn_forward(
@@ -88,7 +87,7 @@ def ffn_forward(
     groups = Groups.of(counts, offsets, choices, slots.shape[1], dtype)
     activation = Activation(activation_name, seed, keep_threshold(dropout_p), keep_scale(dropout_p))
     x, w1, w2 = _operands(groups, x, w1, w2)
-    if not keep and (tile := narrow_tile("forward", groups, x, w1, w2)):
+    if not keep and (tile := narrow_tile("forward", groups, activation, x, w1, w2)):
         y = narrow_forward(groups, tile, x, w1, b1, w2, b2, activation)
     else:
         hidden, y = groups.new_rows(w2.shape[2]), groups.new_rows(w2.shape[1])
@@ -132,27 +131,37 @@ def ffn_backward(
     x, w1, w2 = _operands(groups, x, w1, w2)
     inputs, grads = Inputs(grad, x, weights, w1, b1, w2, b2), Gradients(*_wanted(outputs))
 
-    if activation.halves == 1 and (tile := narrow_tile("backward", groups, x, w1, w2)):
-        z_grad = None if grads.x is None else groups.new_rows(w1.shape[1])
-        parts, weight_span = narrow_backward(groups, tile, inputs, activation, grads, z_grad)
-        bias_span = weight_span
+    z_grad = None if grads.x is None else groups.new_rows(w1.shape[1])
+    if tile := narrow_tile("backward", groups, activation, x, w1, w2):
+        parts, spans = narrow_backward(groups, tile, inputs, activation, grads, z_grad)
     else:
-        z_grad = None if grads.x is None and grads.w1 is None else groups.new_rows(w1.shape[1])
-        weighted = None if grads.w2 is None else groups.new_rows(w2.shape[2])
-        parts, bias_span = hidden_grad(
-            groups, inputs, activation, preactivations, grads, z_grad, weighted
-        )
-        w1_parts, w2_parts, weight_span = weight_parts(
-            groups, Layer(z_grad, x, grads.w1), Layer(grad, weighted, grads.w2), gather=True
-        )
-        parts = parts._replace(w1=w1_parts, w2=w2_parts)
-        del weighted  # its memory can serve for the rows below
-
-    if z_grad is not None and grads.x is not None:
+        parts, spans = _general_backward(groups, inputs, activation, preactivations, grads, z_grad)
+    if z_grad is not None:
         rows_grad = groups.new_rows(x.shape[1])
         product(groups, z_grad, w1, None, rows_grad, transposed=False)
         parts = parts._replace(x=rows_grad)
-    sum_parts(groups, parts, grads, slots, weight_span, bias_span)
+    sum_parts(groups, parts, grads, slots, spans)
+
+
+def _general_backward(
+    groups: Groups,
+    inputs: Inputs,
+    activation: Activation,
+    kept: Tensor | None,
+    grads: Gradients,
+    z_grad: Tensor | None,
+) -> tuple[Gradients, Spans]:
+    """As narrow_backward, at any width."""
+    first = second = weighted = None
+    if grads.w1 is not None:
+        z_grad = groups.new_rows(inputs.w1.shape[1]) if z_grad is None else z_grad
+        first = Layer(z_grad, inputs.x.to(groups.dtype), grads.w1)
+    if grads.w2 is not None:
+        weighted = groups.new_rows(inputs.w2.shape[2])
+        second = Layer(weighted, inputs.grad, grads.w2)
+    parts, bias_span = hidden_grad(groups, inputs, activation, kept, grads, z_grad, weighted)
+    w1_parts, w2_parts, span = weight_parts(groups, first, second, gather=True)
+    return parts._replace(w1=w1_parts, w2=w2_parts), Spans(span, bias_span, bias_span)
 
 
 def _operands(groups: Groups, *tensors: Tensor) -> tuple[Tensor, ...]:

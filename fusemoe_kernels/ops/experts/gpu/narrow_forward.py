@@ -59,8 +59,7 @@ def narrow_forward(
         BM=tile.height,
         BD=tile.width,
         BU=tile.depth // activation.halves,
-        warps=tile.warps,
-        stages=tile.stages,
+        **tile.options,
     )
     return y
 
@@ -100,6 +99,8 @@ def _narrow_forward_kernel(
         o, o_exist = block(0, OUT, BD)
         x_tile = load_tile(x, source_rows(choices, rows, used, K), used, d, d_exist, D, DTYPE)
         total = tl.zeros([BM, BD], tl.float32)
+        if seed is not None:
+            key = tl.load(seed)
         for start in range(0, UNITS, BU):
             units, real = block(start, UNITS, BU)
             columns, exist = unit_columns(start, UNITS, BU, HALVES)
@@ -111,7 +112,7 @@ def _narrow_forward_kernel(
             z, values = split_halves(both, HALVES)
             hidden, _, _ = activate(z, values, ACTIVATION, DTYPE)
             if seed is not None:
-                hidden *= dropout_factors(seed, rows[:, None], units[None, :], threshold, scale)
+                hidden *= dropout_factors(key, rows[:, None], units[None, :], threshold, scale)
             total = dot(narrow(hidden, DTYPE), tl.trans(down), total, PRECISION)
         if b2 is not None:
             total += load_bias(b2, expert, o, o_exist, OUT)[None, :]

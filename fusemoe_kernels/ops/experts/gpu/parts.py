@@ -31,13 +31,20 @@ class Gradients(NamedTuple):
     b2: Tensor | None = None
 
 
+class Spans(NamedTuple):
+    """The rows in a piece, for the parts of w1 and w2, of b1, and of b2."""
+
+    w: int
+    b1: int
+    b2: int
+
+
 def sum_parts(
     groups: Groups,
     parts: Gradients,
     grads: Gradients,
     slots: Tensor | None,
-    weight_span: int,
-    bias_span: int,
+    spans: Spans,
 ) -> None:
     """Add up `parts` into `grads`, except where a part is the gradient itself."""
     tokens, k = (0, 1) if slots is None else slots.shape
@@ -62,8 +69,7 @@ def sum_parts(
         slots,
         tokens,
         token_programs,
-        weight_span,
-        bias_span,
+        *spans,
         E=groups.experts,
         K=k,
         D=width,
@@ -77,7 +83,7 @@ def sum_parts(
     )
 
 
-@triton.jit(do_not_specialize=["tokens", "token_programs", "weight_span", "bias_span"])
+@triton.jit(do_not_specialize=["tokens", "token_programs", "w_span", "b1_span", "b2_span"])
 def _sum_parts_kernel(
     x_parts: tl.tensor,
     weights_parts: tl.tensor,
@@ -96,8 +102,9 @@ def _sum_parts_kernel(
     slots: tl.tensor,
     tokens: tl.tensor,
     token_programs: tl.tensor,
-    weight_span: tl.tensor,
-    bias_span: tl.tensor,
+    w_span: tl.tensor,
+    b1_span: tl.tensor,
+    b2_span: tl.tensor,
     E: tl.constexpr,
     K: tl.constexpr,
     D: tl.constexpr,
@@ -111,10 +118,10 @@ def _sum_parts_kernel(
 ) -> None:
     """Each sum takes the next range of programs. A size of 0 skips it."""
     at = tl.program_id(0)
-    at = _sum_pieces(at, b1_parts, b1_grad, counts, offsets, bias_span, E, B1, _BIAS_BLOCK)
-    at = _sum_pieces(at, b2_parts, b2_grad, counts, offsets, bias_span, E, B2, _BIAS_BLOCK)
-    at = _sum_pieces(at, w1_parts, w1_grad, counts, offsets, weight_span, E, W1, _ELEMENTS)
-    at = _sum_pieces(at, w2_parts, w2_grad, counts, offsets, weight_span, E, W2, _ELEMENTS)
+    at = _sum_pieces(at, b1_parts, b1_grad, counts, offsets, b1_span, E, B1, _BIAS_BLOCK)
+    at = _sum_pieces(at, b2_parts, b2_grad, counts, offsets, b2_span, E, B2, _BIAS_BLOCK)
+    at = _sum_pieces(at, w1_parts, w1_grad, counts, offsets, w_span, E, W1, _ELEMENTS)
+    at = _sum_pieces(at, w2_parts, w2_grad, counts, offsets, w_span, E, W2, _ELEMENTS)
     if D > 0:  # noqa: SIM102 (this test is the compiler's, the next the program's)
         if (at >= 0) & (at < token_programs):
             _sum_token_rows(at, x_parts, x_grad, slots, tokens, K, D, BD)

@@ -74,8 +74,7 @@ def product(
         BM=tile.height,
         BU=unit_block,
         BI=tile.depth,
-        warps=tile.warps,
-        stages=tile.stages,
+        **tile.options,
     )
 
 
@@ -110,8 +109,7 @@ def split_product(
         BM=tile.height,
         BN=tile.width,
         BI=tile.depth,
-        warps=tile.warps,
-        stages=tile.stages,
+        **tile.options,
     )
     return partials, splits
 
@@ -264,5 +262,7 @@ def _product_kernel(
         if ACTIVATION is not None:
             result, _, _ = activate(result, values, ACTIVATION, DTYPE)
         if seed is not None:
-            result *= dropout_factors(seed, rows[:, None], units[None, :], threshold, scale)
+            result *= dropout_factors(
+                tl.load(seed), rows[:, None], units[None, :], threshold, scale
+            )
         store_tile(out, rows, used, units, real, UNITS, result)

@@ -1,17 +1,17 @@
 """Every tile that is shipped, and the choices that follow from shapes and the card alone."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fusemoe_kernels.ops.experts.gpu.activations import Activation
 from fusemoe_kernels.ops.experts.gpu.groups import Groups
-from fusemoe_kernels.ops.experts.kernels import NARROW_WIDTH
 from fusemoe_kernels.runtime.triton_launch import ceil_div, tile_size
 
 FEW_ROWS = 32  # an expert's share, up to which only the traffic of the weights counts
 SMALL_PRODUCT = 2**30  # multiply-adds, up to which a launch costs more than a better kernel saves
-_ROOMY_BYTES = 160 * 1024  # the shared memory that the largest tiles need
+SHORTEST_SLICE = 1024  # of an inner dimension that is split
 
 
 class Tile(NamedTuple):
@@ -22,59 +22,67 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    registers: int | None = None  # a cap, which lets two programs share a multiprocessor
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"warps": self.warps, "stages": self.stages, "maxnreg": self.registers}
 
 
-# "fast" is for aligned 16-bit operands; "plain" is for float32 operands, whatever they are rounded
-# to, and for odd widths. A "tight" entry replaces "fast" on cards with little shared memory.
+# Tiles go by the kind of operands. "fast" ones have 16 bits, "float32" ones may be rounded as they
+# are read, and "odd" ones have widths that rule out vector loads. "fast" tiles count on sm_90's
+# shared memory and its products, which need no registers for operands: on every other card,
+# "portable" replaces them where it is listed.
+_FEW_ROWS_PRODUCT = {
+    "fast": Tile(16, 64, 128, 4, 3),
+    "float32": Tile(16, 64, 64, 4, 3),
+    "odd": Tile(16, 64, 32, 4, 3),
+}
+_SQUARE = {
+    "fast": Tile(128, 128, 64, 8, 3, 128),
+    "portable": Tile(128, 128, 64, 8, 3),
+    "float32": Tile(64, 64, 32, 4, 3),
+    "odd": Tile(32, 64, 32, 4, 3),
+}
 GROUPED = {
-    "product": {
-        "few": Tile(16, 64, 128, 4, 3),
-        "few plain": Tile(16, 64, 64, 4, 3),
-        "fast": Tile(128, 128, 64, 8, 3),
-        "plain": Tile(64, 64, 32, 4, 3),
-    },
-    "broad product": {
-        "few": Tile(16, 64, 128, 4, 3),
-        "few plain": Tile(16, 64, 64, 4, 3),
-        "fast": Tile(128, 256, 64, 8, 3),
-        "tight": Tile(128, 128, 64, 8, 3),
-        "plain": Tile(128, 64, 32, 4, 3),
-    },
-    "hidden gradient": {
-        "few": Tile(16, 64, 128, 4, 3),
-        "few plain": Tile(16, 64, 64, 4, 3),
-        "fast": Tile(64, 128, 64, 4, 3),
-        "plain": Tile(64, 64, 32, 4, 3),
-    },
+    "product": _SQUARE,
+    "broad product": _SQUARE
+    | {"fast": Tile(128, 256, 64, 8, 3), "float32": Tile(128, 64, 32, 4, 3)},
+    "hidden gradient": _SQUARE
+    | {"fast": Tile(64, 128, 64, 4, 3), "portable": Tile(64, 128, 64, 8, 3)},
+    "weight gradient": _SQUARE | {"float32": Tile(128, 64, 32, 4, 3)},
+}
+GROUPED_FEW_ROWS = {
+    "product": _FEW_ROWS_PRODUCT,
+    "broad product": _FEW_ROWS_PRODUCT,
+    "hidden gradient": _FEW_ROWS_PRODUCT,
     "weight gradient": {
-        "few": Tile(64, 128, 16, 4, 1),
-        "few plain": Tile(32, 128, 16, 4, 1),
-        "fast": Tile(128, 128, 64, 8, 5),
-        "tight": Tile(128, 128, 32, 8, 5),
-        "plain": Tile(128, 64, 32, 4, 3),
+        "fast": Tile(64, 128, 16, 4, 1),
+        "float32": Tile(32, 128, 16, 4, 1),
+        "odd": Tile(32, 128, 16, 4, 1),
     },
 }
 
-# By the width that tokens are padded to. Forward, a program takes `height` rows through `depth`
-# hidden units at a step. Backward, it takes `height` hidden units through `depth` rows at a step.
+# A narrow tile serves tokens up to its width. Forward, a program takes `height` rows through
+# `depth` hidden units at a step; "busy" leaves registers for dropout or swiglu. Backward, it takes
+# `height` hidden units through `depth` rows at a step. Here "float32" means float32 products, and
+# "mixed" operands are rounded to 16 bits.
+_MODEST = (Tile(64, 64, 32, 4, 2), Tile(64, 128, 32, 4, 2))
 NARROW = {
     "forward": {
-        "fast": {
-            64: Tile(128, 64, 64, 4, 2),
-            128: Tile(128, 128, 64, 4, 2),
-            256: Tile(128, 256, 64, 8, 2),
-        },
-        "tight": {
-            64: Tile(128, 64, 64, 4, 2),
-            128: Tile(128, 128, 64, 8, 2),
-            256: Tile(64, 256, 32, 4, 2),
-        },
-        "plain": {64: Tile(64, 64, 32, 4, 2), 128: Tile(64, 128, 32, 4, 2)},
-        "float32": {64: Tile(32, 64, 32, 4, 2), 128: Tile(32, 128, 32, 4, 2)},
+        "fast": (Tile(128, 64, 64, 4, 2), Tile(128, 128, 64, 4, 2), Tile(128, 256, 64, 8, 2)),
+        "busy": (Tile(128, 64, 64, 4, 2), Tile(128, 128, 32, 4, 3), Tile(128, 256, 64, 8, 2)),
+        "portable": (Tile(128, 64, 64, 4, 2), Tile(128, 128, 64, 8, 2), Tile(64, 256, 32, 4, 2)),
+        "mixed": _MODEST,
+        "odd": _MODEST,
+        "float32": (Tile(32, 64, 32, 4, 2), Tile(32, 128, 32, 8, 2)),
     },
     "backward": {
-        "fast": {64: Tile(64, 64, 64, 4, 3), 128: Tile(64, 128, 32, 4, 3)},
-        "plain": {64: Tile(64, 64, 32, 4, 2), 128: Tile(64, 128, 32, 4, 2)},
+        "fast": (Tile(64, 64, 64, 4, 5), Tile(64, 128, 32, 4, 5)),
+        "portable": _MODEST[:1],
+        "mixed": _MODEST,
+        "odd": _MODEST[:1],
+        "float32": (),
     },
 }
 
@@ -93,22 +101,32 @@ def worth_casting(groups: Groups, weight: Tensor) -> bool:
 
 
 def grouped_tile(job: str, groups: Groups, *operands: Tensor) -> Tile:
-    tiles, kind = GROUPED[job], _kind(groups, operands)
-    if has_few_rows(groups):
-        return tiles["few plain" if kind == "plain" else "few"]
-    return tiles.get(kind, tiles["fast"])
+    tiles = (GROUPED_FEW_ROWS if has_few_rows(groups) else GROUPED)[job]
+    return tiles.get(_kind(groups, operands), tiles["fast"])
 
 
-def narrow_tile(job: str, groups: Groups, x: Tensor, w1: Tensor, w2: Tensor) -> Tile | None:
+def narrow_tile(
+    job: str, groups: Groups, activation: Activation, x: Tensor, w1: Tensor, w2: Tensor
+) -> Tile | None:
     """The tile that keeps the hidden layer on chip, or None if grouped products do better."""
-    width = tile_size(max(x.shape[1], w2.shape[1]), 64)
-    # With few rows, a forward program would stream a huge expert through one multiprocessor.
-    if width > NARROW_WIDTH or (has_few_rows(groups) and w1.shape[1] > 2048):
-        return None
-    tiles, kind = NARROW[job], _kind(groups, (x, w1, w2))
+    if has_few_rows(groups) and w1.shape[1] > 2048:
+        return None  # a forward program would stream a huge expert through one multiprocessor
+    if job == "backward" and activation.halves > 1:
+        return None  # a third weight gradient does not fit in the registers
+    kind = _kind(groups, (x, w1, w2))
     if groups.dtype == torch.float32:
-        return tiles.get("float32", {}).get(width) if is_small(groups, w1) else None
-    return tiles.get(kind, tiles["fast"]).get(width)
+        if not is_small(groups, w1):
+            return None
+        kind = "float32"
+    elif kind == "float32":
+        kind = "mixed"
+    elif kind == "fast" and (activation.seed is not None or activation.halves > 1):
+        kind = "busy"
+    width = max(x.shape[1], w2.shape[1])
+    for tile in NARROW[job].get(kind, NARROW[job]["fast"]):
+        if width <= tile.width:
+            return tile
+    return None
 
 
 def inner_splits(groups: Groups, tile: Tile, inner: int, outer: int) -> int:
@@ -116,7 +134,7 @@ def inner_splits(groups: Groups, tile: Tile, inner: int, outer: int) -> int:
     row_tiles = min(groups.rows, max(groups.experts, groups.rows // tile.height))
     programs = max(row_tiles * ceil_div(outer, tile.width), 1)
     enough = groups.card.processors * (8 if has_few_rows(groups) else 1)
-    return min(tile_size(enough // programs, 1, 16), max(inner // 1024, 1))
+    return min(tile_size(enough // programs, 1, 16), max(inner // SHORTEST_SLICE, 1))
 
 
 def stretch_span(groups: Groups, programs: int) -> int:
@@ -134,7 +152,8 @@ def stretch_span(groups: Groups, programs: int) -> int:
 
 
 def _kind(groups: Groups, operands: tuple[Tensor, ...]) -> str:
-    for operand in operands:
-        if operand.element_size() > 2 or operand.shape[-1] % 8:
-            return "plain"
-    return "fast" if groups.card.shared_bytes >= _ROOMY_BYTES else "tight"
+    if any(operand.shape[-1] * operand.element_size() % 16 for operand in operands):
+        return "odd"
+    if any(operand.dtype == torch.float32 for operand in operands):
+        return "float32"
+    return "fast" if groups.card.architecture == 90 else "portable"

@@ -1,4 +1,4 @@
-"""The gradients of one or two layers' weights, in one launch, with the gathers folded in."""
+"""The gradients of one or two layers' weights, in one launch, with the gather folded in."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fusemoe_kernels.ops.experts.gpu.groups import (
     Groups,
-    block,
     load_tile,
     locate_stretch,
     source_rows,
@@ -20,49 +19,58 @@ from fusemoe_kernels.runtime.triton_math import dot
 
 
 class Layer(NamedTuple):
-    """weight_grad[e] = output_grad.T @ source over expert e's rows. None: it is not wanted."""
+    """gradient[e] = left.T @ right over expert e's rows."""
 
-    output_grad: Tensor | None = None
-    source: Tensor | None = None
-    weight_grad: Tensor | None = None
+    left: Tensor
+    right: Tensor
+    gradient: Tensor
 
 
 def weight_parts(
-    groups: Groups, first: Layer, second: Layer, gather: bool
+    groups: Groups, first: Layer | None, second: Layer | None, gather: bool
 ) -> tuple[Tensor | None, Tensor | None, int]:
-    """The parts of both layers' gradients, and their span.
+    """The parts of both layers' gradients, the second one transposed; and their span.
 
-    With `gather`, the first layer's source and the second's output gradient have a row for each
-    token.
+    With `gather`, `right` has a row for each token. The layers' operands agree in dtype.
     """
-    layers = [Layer() if layer.weight_grad is None else layer for layer in (first, second)]
-    operands = [operand for layer in layers for operand in layer[:2] if operand is not None]
-    tile = grouped_tile("weight gradient", groups, *operands)
-    shapes = [(0, 0) if grad is None else grad.shape[1:] for *_, grad in layers]
-    blocks = sum(ceil_div(m, tile.height) * ceil_div(n, tile.width) for m, n in shapes)
-    span = stretch_span(groups, blocks)
-    first_parts, second_parts = (groups.stretch_parts(grad, span) for *_, grad in layers)
+    one, other = first or second, second or first  # a missing layer gets no programs
+    if one is None or other is None:
+        return None, None, 1
+    tile = grouped_tile("weight gradient", groups, *one[:2], *other[:2])
+    if gather:  # Triton shares the stages between the indices and the rows that they point to
+        tile = tile._replace(stages=2 * tile.stages - 1)
+    first_blocks, second_blocks = (
+        ceil_div(layer.left.shape[1], tile.height) * ceil_div(layer.right.shape[1], tile.width)
+        if layer
+        else 0
+        for layer in (first, second)
+    )
+    span = stretch_span(groups, first_blocks + second_blocks)
+    first_parts, second_parts = (
+        groups.stretch_parts(layer.gradient, span) if layer else None for layer in (first, second)
+    )
     launch(
         _weight_grad_kernel,
-        groups.pieces(span) * blocks,
-        *layers[0][:2],
+        groups.pieces(span) * (first_blocks + second_blocks),
+        *one[:2],
         first_parts,
-        *layers[1][:2],
+        *other[:2],
         second_parts,
         groups.counts,
         groups.offsets,
         groups.choices if gather else None,
         span,
         **groups.constants,
-        M1=shapes[0][0],
-        N1=shapes[0][1],
-        M2=shapes[1][0],
-        N2=shapes[1][1],
+        M1=one.left.shape[1],
+        N1=one.right.shape[1],
+        M2=other.left.shape[1],
+        N2=other.right.shape[1],
+        BLOCKS1=first_blocks,
+        BLOCKS2=second_blocks,
         BM=tile.height,
         BN=tile.width,
         BR=tile.depth,
-        warps=tile.warps,
-        stages=tile.stages,
+        **tile.options,
     )
     return first_parts, second_parts, span
 
@@ -87,58 +95,36 @@ def _weight_grad_kernel(
     N1: tl.constexpr,
     M2: tl.constexpr,
     N2: tl.constexpr,
+    BLOCKS1: tl.constexpr,
+    BLOCKS2: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BR: tl.constexpr,
 ) -> None:
-    BLOCKS1: tl.constexpr = triton.cdiv(M1, BM) * triton.cdiv(N1, BN)
-    BLOCKS2: tl.constexpr = triton.cdiv(M2, BM) * triton.cdiv(N2, BN)
+    """Both layers go through one loop: a loop each would take shared memory twice."""
     piece, index = tl.program_id(0) // (BLOCKS1 + BLOCKS2), tl.program_id(0) % (BLOCKS1 + BLOCKS2)
     _, first, count, owed = locate_stretch(counts, offsets, piece, span, E, BR)
     if owed:
-        if index < BLOCKS1:
-            _sum_outer_products(
-                left1, None, right1, choices, first, count, parts1, piece, index,
-                K, M1, N1, BM, BN, BR, DTYPE, PRECISION,
-            )  # fmt: skip
+        second = index >= BLOCKS1
+        if second:
+            left, right, index = left2, right2, index - BLOCKS1
         else:
-            _sum_outer_products(
-                left2, choices, right2, None, first, count, parts2, piece, index - BLOCKS1,
-                K, M2, N2, BM, BN, BR, DTYPE, PRECISION,
-            )  # fmt: skip
-
-
-@triton.jit
-def _sum_outer_products(
-    left: tl.tensor,
-    left_choices: tl.tensor,
-    right: tl.tensor,
-    right_choices: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
-    parts: tl.tensor,
-    piece: tl.tensor,
-    index: tl.tensor,
-    K: tl.constexpr,
-    M: tl.constexpr,
-    N: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BR: tl.constexpr,
-    DTYPE: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    """Block `index` of parts[piece] = left[rows].T @ right[rows]."""
-    if M * N > 0:
-        ACROSS: tl.constexpr = triton.cdiv(N, BN)
-        m, m_exist = block(index // ACROSS * BM, M, BM)
-        n, n_exist = block(index % ACROSS * BN, N, BN)
+            left, right = left1, right1
+        height, width = tl.where(second, M2, M1), tl.where(second, N2, N1)
+        m = index // tl.cdiv(width, BN) * BM + tl.arange(0, BM)
+        n = index % tl.cdiv(width, BN) * BN + tl.arange(0, BN)
         total = tl.zeros([BM, BN], tl.float32)
-        for start in range(0, count, BR):
-            rows, used = first + start + tl.arange(0, BR), tl.arange(0, BR) < count - start
-            left_rows = source_rows(left_choices, rows, used, K)
-            right_rows = source_rows(right_choices, rows, used, K)
-            left_tile = load_tile(left, left_rows, used, m, m_exist, M, DTYPE)
-            right_tile = load_tile(right, right_rows, used, n, n_exist, N, DTYPE)
-            total = dot(tl.trans(left_tile), right_tile, total, PRECISION)
-        store_tile(parts + piece.to(tl.int64) * M * N, m, m_exist, n, n_exist, N, total)
+        if count > 0:  # ptxas serializes the products of a loop that might not run
+            for start in range(0, count, BR):
+                rows, used = first + start + tl.arange(0, BR), tl.arange(0, BR) < count - start
+                sources = source_rows(choices, rows, used, K)
+                left_tile = load_tile(left, rows, used, m, m < height, height, DTYPE)
+                right_tile = load_tile(right, sources, used, n, n < width, width, DTYPE)
+                total = dot(tl.trans(left_tile), right_tile, total, PRECISION)
+
+        at = piece.to(tl.int64) * height * width
+        if second:
+            if parts2 is not None:
+                store_tile(parts2 + at, n, n < N2, m, m < M2, M2, tl.trans(total))
+        elif parts1 is not None:
+            store_tile(parts1 + at, m, m < M1, n, n < N1, N1, total)
