@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from fusemoe_kernels.monitor.table import Table
 from fusemoe_kernels.monitor.tally import Tally, add_observation
-from fusemoe_kernels.nn.common import running_eagerly
 from fusemoe_kernels.nn.observation import Observation, observers
 from fusemoe_kernels.runtime.checks import check_choice, check_number
 
@@ -155,7 +154,7 @@ def record(model: nn.Module, *, per_sample: bool = True) -> Iterator[Recording]:
 
     observers.append(observe)
     try:
-        with running_eagerly():
+        with torch.compiler.set_stance("force_eager"):
             yield recording
     finally:
         observers.remove(observe)

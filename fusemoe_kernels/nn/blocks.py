@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusemoe_kernels.nn.common import Device, init_linear, new_parameter
+from fusemoe_kernels.nn.dropout import Dropout
 from fusemoe_kernels.nn.multimodal import MultimodalMoE
+from fusemoe_kernels.nn.routed import Routing
 from fusemoe_kernels.runtime.checks import check_int, check_tensor
 
 
@@ -120,9 +122,15 @@ class FusionBlock(nn.Module):
         self.moe_norm = nn.LayerNorm(moe.width, device=device, dtype=dtype)
         self.moe = moe
         self.moe.batch_dim = 1
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        x = x + self.dropout(self.mixer(self.mixer_norm(x)))
-        y, aux_loss = self.moe(self.moe_norm(x))
+    def forward(self, x: Tensor, routing: Routing | None = None) -> tuple[Tensor, Tensor]:
+        x = self._mix(x)
+        y, aux_loss = self.moe(self.moe_norm(x), routing=routing)
         return x + y, aux_loss
+
+    def decide(self, x: Tensor) -> Routing:
+        return self.moe.decide(self.moe_norm(self._mix(x)))
+
+    def _mix(self, x: Tensor) -> Tensor:
+        return x + self.dropout(self.mixer(self.mixer_norm(x)))

@@ -1,7 +1,6 @@
 """Small pieces that several layers need."""
 
 import contextlib
-import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -33,13 +32,6 @@ def zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:
 def recomputing() -> bool:
     """Whether this forward pass runs inside a backward pass, as a checkpoint's second one does."""
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
-
-
-def running_eagerly() -> contextlib.AbstractContextManager[Any]:
-    """Sets compiled graphs aside, which would skip hooks that came after them."""
-    if "torch._dynamo" in sys.modules:  # nothing is compiled otherwise, and the import is slow
-        return torch.compiler.set_stance("force_eager")
-    return contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -13,13 +13,12 @@ from fusemoe_kernels.nn.common import (
     new_parameter,
     zero_masked,
 )
-from fusemoe_kernels.ops.experts.functions import expert_ffn, grouped_linear
+from fusemoe_kernels.nn.dropout import dropout
+from fusemoe_kernels.ops.experts.functions import ACTIVATIONS, expert_ffn, grouped_linear
 from fusemoe_kernels.ops.experts.reference import activate
 from fusemoe_kernels.ops.routing.functions import combine, dispatch
 from fusemoe_kernels.ops.routing.plan import RoutingPlan, check_plan, check_tokens
 from fusemoe_kernels.runtime.checks import check_choice, check_int, check_number, check_same
-
-ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "swiglu")
 
 
 class _Perceptrons(nn.Module):
@@ -102,7 +101,7 @@ class SharedLayerExperts(_Perceptrons):
         check_features("x", x, self.width)
         x = zero_masked(x, (plan.slots >= 0).any(1))
         hidden = activate(F.linear(x, self.w1, self.b1), self.activation)
-        rows = dispatch(F.dropout(hidden, self.dropout, self.training), plan)
+        rows = dispatch(dropout(hidden, self.dropout if self.training else 0.0), plan)
         return combine(grouped_linear(rows, self.w2, self.b2, plan), weights, plan)
 
 

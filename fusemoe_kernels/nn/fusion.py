@@ -17,7 +17,7 @@ from fusemoe_kernels.nn.common import (
     distinct_names,
     zero_masked,
 )
-from fusemoe_kernels.nn.gates import call_gate
+from fusemoe_kernels.nn.gate_calls import call_gate
 from fusemoe_kernels.nn.observation import Observation, observers, report
 from fusemoe_kernels.nn.parts import build_experts, build_gate
 from fusemoe_kernels.ops.gate.gating import Gating

@@ -1,7 +1,6 @@
-"""Gates: modules that choose each token's experts."""
+"""The base of all gates, and the gate of learned centroids."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +13,10 @@ from fusemoe_kernels.nn.common import (
     Device,
     check_features,
     check_token_mask,
-    init_linear,
-    named_modules,
     new_parameter,
     zero_masked,
 )
-from fusemoe_kernels.ops.gate.functions import topk_gate, topk_select
+from fusemoe_kernels.ops.gate.functions import topk_gate
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.runtime.autograd import sum_dtype
 from fusemoe_kernels.runtime.checks import (
@@ -27,7 +24,6 @@ from fusemoe_kernels.runtime.checks import (
     check_int,
     check_number,
     check_positive,
-    check_same,
 )
 
 GATE_KINDS = ("laplace", "laplace_l1", "gaussian", "softmax")
@@ -228,130 +224,3 @@ class Gate(TopKGate):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, kind={self.kind!r}"
-
-
-class MLPGate(TopKGate):
-    """Logits from a two-layer perceptron with `hidden` (default: `width`) GELU units."""
-
-    def __init__(
-        self,
-        width: int,
-        num_experts: int,
-        top_k: int = 2,
-        *,
-        hidden: int | None = None,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__(width, num_experts, top_k, device=device, dtype=dtype, **options)
-        self.hidden = width if hidden is None else hidden
-        check_int("hidden", self.hidden, 1)
-        self.w1 = self._router_parameter(self.hidden, width, device=device, dtype=dtype)
-        self.b1 = self._router_parameter(self.hidden, device=device, dtype=dtype)
-        self.w2 = self._router_parameter(num_experts, self.hidden, device=device, dtype=dtype)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        init_linear(self.w1, self.b1)
-        init_linear(self.w2)
-
-    def select(self, x: Tensor, noise: Tensor | None, token_mask: Tensor | None) -> Gating:
-        hidden = F.gelu(self._project(zero_masked(x, token_mask), self.w1, self.b1))
-        return self._nearest(hidden, self.w2, "softmax", noise, token_mask)
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, hidden={self.hidden}"
-
-
-class AttentionGate(TopKGate):
-    """Each token attends to one learned key for each expert.
-
-    An expert's logit is the log of its attention weight, averaged over the heads.
-    """
-
-    def __init__(
-        self,
-        width: int,
-        num_experts: int,
-        top_k: int = 2,
-        *,
-        num_heads: int = 4,
-        head_dim: int = 16,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
-        **options: Any,
-    ) -> None:
-        super().__init__(width, num_experts, top_k, device=device, dtype=dtype, **options)
-        check_int("num_heads", num_heads, 1)
-        check_int("head_dim", head_dim, 1)
-        self.num_heads, self.head_dim = num_heads, head_dim
-        placement = {"device": device, "dtype": dtype}
-        self.query_weight = self._router_parameter(num_heads * head_dim, width, **placement)
-        self.query_bias = self._router_parameter(num_heads * head_dim, **placement)
-        self.keys = self._router_parameter(num_heads, num_experts, head_dim, **placement)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        init_linear(self.query_weight, self.query_bias)
-        nn.init.normal_(self.keys)
-
-    def select(self, x: Tensor, noise: Tensor | None, token_mask: Tensor | None) -> Gating:
-        queries = self._project(zero_masked(x, token_mask), self.query_weight, self.query_bias)
-        queries = queries.unflatten(-1, (self.num_heads, self.head_dim))
-        routers = "" if self.routers is None else "g"
-        scores = torch.einsum(f"{routers}...hd,{routers}hed->{routers}...he", queries, self.keys)
-        scores = scores.to(sum_dtype(scores)) * self.head_dim**-0.5
-        logits = scores.log_softmax(-1).logsumexp(-2).log_softmax(-1) / self.temperature
-        return topk_select(
-            logits, self.top_k, noise=noise, normalize=self.normalize, token_mask=token_mask
-        )
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, num_heads={self.num_heads}, head_dim={self.head_dim}"
-
-
-class GateDict(nn.Module):
-    """Gate modules by name, called as one gate with a router for each: x is [G, T, width]."""
-
-    def __init__(self, gates: Mapping[str, nn.Module]) -> None:
-        super().__init__()
-        self.gates = named_modules("gate", gates)
-        self.routers = len(gates)
-        self.normalize = getattr(next(iter(gates.values())), "normalize", None)
-        for name, gate in gates.items():
-            own = getattr(gate, "normalize", None)
-            check_same("normalize", f"gate[{name!r}]", own, "the first gate", self.normalize)
-
-    @property
-    def noisy(self) -> bool:
-        return any([getattr(gate, "noisy", False) for gate in self.gates.values()])
-
-    def forward(
-        self, x: Tensor, token_mask: Tensor | None = None, *, return_noise: bool = False
-    ) -> Any:
-        results = [
-            call_gate(gate, x[g], None if token_mask is None else token_mask[g])
-            for g, gate in enumerate(self.gates.values())
-        ]
-        gating = Gating(*[torch.stack([own[i] for own, _ in results]) for i in range(3)])
-        if not return_noise:
-            return gating
-        noises = [noise for _, noise in results if noise is not None]
-        if len(noises) == 0:
-            return gating, None
-        if len(noises) < len(results):
-            raise ValueError("the gates of one layer must all be noisy, or none of them")
-        return gating, Noise(*[torch.stack([noise[i] for noise in noises]) for i in range(2)])
-
-
-def call_gate(gate: nn.Module, x: Tensor, token_mask: Tensor | None) -> tuple[Gating, Noise | None]:
-    """Call a built-in gate or the user's own."""
-    if gate.training and isinstance(gate, TopKGate | GateDict) and gate.noisy:
-        return gate(x, token_mask, return_noise=True)
-    gating = gate(x, token_mask)
-    if not isinstance(gating, Gating):
-        raise TypeError(f"gate must return an fk.Gating, got {type(gating).__name__}")
-    return gating, None

@@ -58,7 +58,9 @@ class KMeansGate(Gate):
         self._forget()
 
     def select(self, x: Tensor, noise: Tensor | None, token_mask: Tensor | None) -> Gating:
-        gating = super().select(x, noise, token_mask)
+        # A copy, since another model's optimiser may step before this call's backward pass.
+        centroids = self.centroids.clone() if torch.is_grad_enabled() else self.centroids
+        gating = self._nearest(x, centroids, self.kind, noise, token_mask)
         if self.training and not recomputing():
             self._collect(zero_masked(x.detach(), token_mask), gating.indices[..., 0])
         return gating

@@ -1,7 +1,7 @@
 """The FuseMoE model."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.utils.checkpoint
@@ -11,9 +11,11 @@ from fusemoe_kernels.nn.attention import MultiTimeAttention
 from fusemoe_kernels.nn.balance import Balance
 from fusemoe_kernels.nn.blocks import AttentionMixer, FusionBlock, LinearMixer, StaticEncoder
 from fusemoe_kernels.nn.common import Device, check_modalities, distinct_names, named_modules
+from fusemoe_kernels.nn.dropout import Dropout
 from fusemoe_kernels.nn.missing import MissingModalities
 from fusemoe_kernels.nn.multimodal import MultimodalMoE
 from fusemoe_kernels.nn.parts import GateArgument
+from fusemoe_kernels.nn.routed import Routing
 from fusemoe_kernels.runtime.checks import check_choice, check_int, check_number, check_same
 
 Inputs = Mapping[str, Sequence[Any]]
@@ -165,34 +167,56 @@ class FuseMoE(nn.Module):
         self.blocks = nn.ModuleList(
             FusionBlock(new_mixer(), new_moe(), dropout, **placement) for _ in range(depth)
         )
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.head = nn.Linear(self.num_features, num_outputs, **placement)
 
-    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, inputs: Inputs, *, routing: Sequence[Routing] | None = None
+    ) -> tuple[Tensor, Tensor]:
         """{name: (values, times, mask)} -> (raw outputs [B, num_outputs], aux_loss).
 
         A static modality comes as (values [B, C], mask). A modality is missing for a sample whose
         mask is all False, and for the whole batch if its name is left out.
         """
-        features, aux_loss = self.encode(inputs)
+        features, aux_loss = self.encode(inputs, routing=routing)
         return self.head(self.dropout(features)), aux_loss
 
-    def encode(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    def encode(
+        self, inputs: Inputs, *, routing: Sequence[Routing] | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The pooled features [B, num_features] that the head reads, and the auxiliary loss."""
-        filled, aux_loss = self.missing(*self._encode_each(inputs))
-        grid = (self.num_queries, -1, -1)
-        x = torch.stack([tokens.transpose(0, 1).expand(grid) for tokens in filled.values()])
-        for block in self.blocks:
+        if routing is not None:
+            check_same("length", "routing", len(routing), "the blocks", len(self.blocks))
+        x, aux_loss = self._tokens(inputs)
+        for i, block in enumerate(self.blocks):
+            own = None if routing is None else routing[i]
             if self.checkpoint and torch.is_grad_enabled():
-                x, loss = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
+                x, loss = torch.utils.checkpoint.checkpoint(block, x, own, use_reentrant=False)
             else:
-                x, loss = block(x)
+                x, loss = block(x, own)
             aux_loss = aux_loss + loss
         pooled = [_pool(x, kind).transpose(0, 1) for kind in self.pooling]  # each [B, M, width]
         return torch.cat(pooled, 2).flatten(1), aux_loss
 
+    @torch.no_grad()
+    def decide(self, inputs: Inputs) -> list[Routing]:
+        """Each block's routing. Calls given the result as `routing=` skip all gates and plans."""
+        x, _ = self._tokens(inputs)
+        routing = []
+        for block in self.blocks:
+            routing.append(cast(FusionBlock, block).decide(x))
+            if len(routing) < len(self.blocks):
+                x, _ = block(x, routing[-1])
+        return routing
+
     def extra_repr(self) -> str:
         return f"{self.modalities}, static={self.static}, pooling={'+'.join(self.pooling)!r}"
+
+    def _tokens(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """What the first block gets, [M, Lq, B, width], and the penalty on missing modalities."""
+        filled, penalty = self.missing(*self._encode_each(inputs))
+        grid = (self.num_queries, -1, -1)
+        return torch.stack([x.transpose(0, 1).expand(grid) for x in filled.values()]), penalty
 
     def _encode_each(self, inputs: Inputs) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Each modality's tokens [B, Lq or 1, width], and which samples have it."""

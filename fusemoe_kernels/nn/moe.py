@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fusemoe_kernels.nn.balance import auxiliary_loss
 from fusemoe_kernels.nn.common import check_features, check_token_mask
-from fusemoe_kernels.nn.gates import call_gate
+from fusemoe_kernels.nn.gate_calls import call_gate
 from fusemoe_kernels.nn.parts import build_gate
 from fusemoe_kernels.nn.routed import RoutedLayer, Routing
 from fusemoe_kernels.ops.gate.gating import Gating

@@ -16,7 +16,8 @@ from fusemoe_kernels.nn.common import (
     check_token_mask,
     distinct_names,
 )
-from fusemoe_kernels.nn.gates import Noise, call_gate
+from fusemoe_kernels.nn.gate_calls import call_gate
+from fusemoe_kernels.nn.gates import Noise
 from fusemoe_kernels.nn.routed import RoutedLayer, Routing, Shapes
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.runtime.checks import check_choice, check_same

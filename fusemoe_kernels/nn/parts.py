@@ -6,8 +6,10 @@ from typing import Any
 from torch import nn
 
 from fusemoe_kernels.nn.experts import Experts
-from fusemoe_kernels.nn.gates import GATE_KINDS, AttentionGate, Gate, GateDict, MLPGate, TopKGate
+from fusemoe_kernels.nn.gate_calls import GateDict
+from fusemoe_kernels.nn.gates import GATE_KINDS, Gate, TopKGate
 from fusemoe_kernels.nn.kmeans_gate import KMeansGate
+from fusemoe_kernels.nn.projected_gates import AttentionGate, MLPGate
 from fusemoe_kernels.runtime.checks import check_choice, check_same
 
 GateArgument = str | nn.Module | Mapping[str, nn.Module]

@@ -10,7 +10,7 @@ from fusemoe_kernels.nn import segments
 from fusemoe_kernels.nn.balance import Balance, auxiliary_loss, balance_terms
 from fusemoe_kernels.nn.choices import move_choices, next_best, with_min_share
 from fusemoe_kernels.nn.common import Device
-from fusemoe_kernels.nn.gates import call_gate
+from fusemoe_kernels.nn.gate_calls import call_gate
 from fusemoe_kernels.nn.observation import Observation, observers, report
 from fusemoe_kernels.nn.parts import GateArgument, build_experts, build_gate
 from fusemoe_kernels.ops.gate.gating import Gating
@@ -152,7 +152,8 @@ class RoutedLayer(nn.Module):
 
     def _decide(self, x: Tensor, mask: Tensor | None, sizes: tuple[int, ...]) -> Routing:
         gating, noise, aux_loss = self._choose(x, mask, sizes)
-        scores = gating.logits if noise is None else gating.logits + noise
+        adjusted = self.min_share > 0 or self.capacity_factor is not None
+        scores = gating.logits + noise if adjusted and noise is not None else gating.logits
         if self.min_share > 0 and self.training:
             pools = sizes if self.pools > 1 else (x.shape[0],)
             stacked = segments.stack(gating.indices, pools, -1), segments.stack(scores, pools)

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
-from fusemoe_kernels.nn.common import evaluating, running_eagerly
+from fusemoe_kernels.nn.common import evaluating
 from fusemoe_kernels.nn.fusion import DenseFusion
 from fusemoe_kernels.nn.gates import Gate, TopKGate
 from fusemoe_kernels.nn.missing import MissingModalities
@@ -53,7 +54,8 @@ def init_from_data(
         for module in model.modules():
             if isinstance(module, kinds):
                 hooks[module] = module.register_forward_pre_hook(fit, with_kwargs=True)
-        with evaluating(model), running_eagerly():
+        # A graph compiled earlier would skip the hooks.
+        with evaluating(model), torch.compiler.set_stance("force_eager"):
             model(*inputs)
     finally:
         for hook in hooks.values():

@@ -134,3 +134,11 @@ def test_running_means_under_checkpointing(reentrant):
         layer.gate.update()
         results.append((first.grad, layer.experts.w1.grad, counts, layer.gate.centroids))
     assert_close(*results)
+
+
+def test_another_optimiser_may_step_before_the_backward_pass():
+    layer, x = moe(gate="kmeans"), torch.randn(30, WIDTH, requires_grad=True)
+    expected = torch.autograd.grad(total(layer(x)), x)
+    loss = total(layer(x))
+    torch.optim.SGD([torch.zeros(1)]).step()
+    assert_close(torch.autograd.grad(loss, x), expected)

@@ -150,3 +150,20 @@ def test_state_dict_keys_stay():
         "head.bias",
     ]
     assert "kind='laplace'" in repr(small_model())
+
+
+def test_a_stream_reuses_the_routing_of_every_block(launches):
+    model, inputs = small_model(depth=2).eval(), stays()
+    expected, routing = model(inputs), model.decide(inputs)
+    launches.clear()
+    assert_close(model(inputs, routing=routing), expected)
+    assert ("plan_routes", "native") not in launches
+
+
+@pytest.mark.parametrize("probability", [0.02, 0.3, 1.0])
+def test_dropout_is_unbiased_and_independent(probability):
+    y = small_model(dropout=probability).dropout(torch.ones(20000, 7))
+    assert_close((y == 0).float().mean(0), torch.full((7,), probability), atol=0.012, rtol=0)
+    if probability < 1:
+        assert y.max() == pytest.approx(1 / (1 - probability), rel=1e-4)
+        assert_close(y.T.corrcoef(), torch.eye(7), atol=0.03, rtol=0)
