@@ -1,3 +1,140 @@
-"""The public operations."""
+"""The public attention operation and its autograd.Function."""
 
-from fusemoe_kernels.ops.attention.reference import mtand_attention  # noqa: F401
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusemoe_kernels.ops.attention import kernels, reference
+from fusemoe_kernels.ops.attention.kernels import ATTENTION
+from fusemoe_kernels.runtime.autograd import autocast_dtype, save, saved
+from fusemoe_kernels.runtime.backend import choose_backend, exporting
+from fusemoe_kernels.runtime.checks import (
+    check_choice,
+    check_int,
+    check_number,
+    check_same,
+    check_same_device,
+    check_tensor,
+)
+from fusemoe_kernels.runtime.dropout import draw_seed
+
+MAX_LENGTH = 2**24  # of queries and of keys
+MAX_WIDTH = 2**16  # of channels, of heads and of the head dimension
+
+
+def mtand_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    empty: str = "zero",
+) -> Tensor:
+    """Attention in which each channel has its own softmax, over the keys that observed it.
+
+    Args:
+        query: [B or 1, H, Lq, d].
+        key: [B or 1, H, Lk, d]. A key at which no channel is observed may hold anything.
+        value: [B, Lk, C]. Masked values may hold anything.
+        mask: [B, Lk, C], [B, Lk, 1] or [B, Lk], boolean or numeric; non-zero means observed.
+        scale: multiplies query . key; the default is d ** -0.5.
+        dropout_p: drawn for each (sample, head, query, key, channel), after the softmax.
+        empty: what a channel with no observation gives: "zero", or the "mean" of all its Lk
+            values, masked as they are.
+
+    Returns:
+        [B, Lq, H, C]. Nothing of size Lq x Lk is kept for the backward pass.
+    """
+    _check_tensors(query, key, value, mask)
+    if scale is not None:
+        check_number("scale", scale)
+    check_number("dropout_p", dropout_p, 0, 1)
+    check_choice("empty", empty, ("zero", "mean"))
+    dtype = autocast_dtype(value)
+    check_same("dtype", "query", autocast_dtype(query), "value", dtype)
+    check_same("dtype", "key", autocast_dtype(key), "value", dtype)
+
+    backend = choose_backend(ATTENTION, value)
+    if backend == "reference":
+        return reference.mtand_attention(
+            query, key, value, mask, scale=scale, dropout_p=dropout_p, empty=empty
+        )
+    if not (query.dtype == key.dtype == value.dtype == dtype):
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    return _Attend.apply(
+        backend,
+        query,
+        key,
+        value,
+        reference.boolean_mask(mask),
+        draw_seed(dropout_p, value.device),
+        reference.score_scale(scale, query),
+        dropout_p,
+        empty == "mean",
+    )
+
+
+def check_mask(mask: Tensor | None, batch: int, keys: int, channels: int) -> None:
+    if mask is None:
+        return
+    check_tensor("mask", mask, "B, Lk, ...", None)
+    shape = mask.shape
+    width = shape[2] if mask.ndim == 3 else 1
+    if mask.ndim > 3 or shape[0] != batch or shape[1] != keys or (width != 1 and width != channels):
+        raise ValueError(
+            f"mask must have shape [{batch}, {keys}, {channels}], [{batch}, {keys}, 1] or "
+            f"[{batch}, {keys}] to match the values, got {list(shape)}"
+        )
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: str,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        seed: Tensor | None,
+        scale: float,
+        dropout_p: float,
+        mean: bool,
+    ) -> Tensor:
+        ctx.options = scale, dropout_p, mean
+        out, *kept = kernels.attend(backend, query, key, value, mask, seed, scale, dropout_p, mean)
+        save(ctx, backend, query, key, value, mask, seed, *kept)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        needed = ctx.needs_input_grad[1:4]
+        grads = kernels.attend_backward(ctx.backend, grad, *saved(ctx), *ctx.options, *needed)
+        wanted = [found if need else None for found, need in zip(grads, needed, strict=True)]
+        return None, *wanted, None, None, None, None, None
+
+
+def _check_tensors(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
+    check_tensor("query", query, "B or 1, H, Lq, d")
+    check_tensor("key", key, "B or 1, H, Lk, d")
+    check_tensor("value", value, "B, Lk, C")
+    batch, keys, channels = value.shape
+    query_batch, heads, queries, head_dim = query.shape
+    key_batch, key_heads, key_length, key_dim = key.shape
+    for name, size in (("query", query_batch), ("key", key_batch)):
+        if size != 1 and size != batch:
+            raise ValueError(f"{name} must have batch size 1 or that of value, {batch}, got {size}")
+    check_same("number of heads", "query", heads, "key", key_heads)
+    check_same("head dimension", "query", head_dim, "key", key_dim)
+    check_same("number of keys", "key", key_length, "value", keys)
+    check_mask(mask, batch, keys, channels)
+    check_same_device(value=value, query=query, key=key, mask=mask)
+    if not exporting():  # a bound would have to be declared with each dynamic size
+        check_int("the number of queries", queries, 0, MAX_LENGTH)
+        check_int("the number of keys", keys, 0, MAX_LENGTH)
+        check_int("the number of channels", channels, 0, MAX_WIDTH)
+        check_int("the number of heads", heads, 0, MAX_WIDTH)
+        check_int("the head dimension", head_dim, 0, MAX_WIDTH)

@@ -19,16 +19,15 @@ def mtand_attention(
 ) -> Tensor:
     out_dtype, dtype = autocast_dtype(value), sum_dtype(query, key, value)
     batch, keys, channels = value.shape
-    _, heads, queries, head_dim = query.shape
-    seen = torch.ones_like(value, dtype=torch.bool) if mask is None else mask != 0
-    seen = (seen[..., None] if seen.ndim == 2 else seen).expand(batch, keys, channels)
+    _, heads, queries, _ = query.shape
+    seen = observed_cells(mask, value)
     unobserved = ~seen.any(1, keepdim=True)  # [B, 1, C]
     averaged = seen | unobserved
 
     with no_autocast(value.device):
         key = torch.where(seen.any(2)[:, None, :, None], key.to(dtype), 0)
         value = torch.where(averaged if empty == "mean" else seen, value.to(dtype), 0)
-        scores = query.to(dtype) @ key.mT * (head_dim**-0.5 if scale is None else scale)
+        scores = query.to(dtype) @ key.mT * score_scale(scale, query)
         filler = torch.where(averaged, 0.0, -torch.inf).to(dtype)[:, None, None]
         weights = torch.where(seen[:, None, None], scores[..., None], filler).softmax(3)
         if (seed := draw_seed(dropout_p, value.device)) is not None:
@@ -39,10 +38,22 @@ def mtand_attention(
         return (weights * value[:, None, None]).sum(3).transpose(1, 2).to(out_dtype)
 
 
+def score_scale(scale: float | None, query: Tensor) -> float:
+    return max(query.shape[3], 1) ** -0.5 if scale is None else scale
+
+
+def boolean_mask(mask: Tensor | None) -> Tensor | None:
+    """The mask as booleans [B, Lk, C or 1]."""
+    if mask is None:
+        return None
+    mask = mask if mask.dtype == torch.bool else mask != 0
+    return mask if mask.ndim == 3 else mask[..., None]
+
+
 def observed_cells(mask: Tensor | None, value: Tensor) -> Tensor:
     """The mask as booleans of value's shape."""
-    seen = torch.ones_like(value, dtype=torch.bool) if mask is None else mask != 0
-    return (seen[..., None] if seen.ndim == 2 else seen).expand(value.shape)
+    seen = boolean_mask(mask)
+    return torch.ones_like(value, dtype=torch.bool) if seen is None else seen.expand(value.shape)
 
 
 def embed_times(times: Tensor, frequencies: Tensor, phases: Tensor) -> Tensor:

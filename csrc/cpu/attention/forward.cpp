@@ -1,0 +1,86 @@
+#include "cpu/attention/kernels.h"
+#include "cpu/attention/tile.h"
+
+namespace fk::FK_ISA::attention {
+namespace {
+
+// One thread's share of the forward pass.
+template <int kVectors>
+class Forward {
+  using Tile = attention::Tile<kVectors>;
+  using Row = typename Tile::Row;
+
+ public:
+  Forward(const Problem& problem, Out out) : p_(problem), out_(out) {}
+
+  void run(const Task& task) {
+    for (int64_t b = task.samples.first; b < task.samples.end; ++b) {
+      sample_.load(b);
+      for (int64_t head = task.heads.first; head < task.heads.end; ++head) {
+        const Matrix keys = read_rows(p_.head_of(p_.key, b, head), sample_.live, keys_);
+        for (int64_t tile = task.tiles.first; tile < task.tiles.end; ++tile) {
+          tile_.weigh(keys, queries_.get(b, head, tile), head, tile);
+          const Slice to = p_.output_tile(out_, b, head, tile);
+          if (sample_.dense)
+            average_dense(to);
+          else if (p_.dropout.active)
+            average_cells<true>(to);
+          else
+            average_cells<false>(to);
+        }
+      }
+    }
+  }
+
+ private:
+  void average_dense(const Slice& to) {
+    const bool in_place = to.dtype == DType::kFloat32 && to.columns % kLanes == 0;
+    const Matrix result = in_place ? Matrix{static_cast<float*>(to.data), to.row_stride}
+                                   : Matrix{Tile::matrix(results()).data, padded(to.columns)};
+    multiply(to.rows, sample_.live.count, to.columns, Tile::matrix(tile_.weights).transposed(),
+             sample_.values, result, false);
+    if (!in_place) write_rows(result, 1, {to.rows}, to);
+  }
+
+  template <bool kDropout>
+  void average_cells(const Slice& to) {
+    Row* const result = results();
+    for (int64_t c = 0; c < p_.channels; ++c) {
+      const Channel& channel = sample_.channels[c];
+      typename Tile::Softmax softmax{};
+      if (channel.first < channel.end) tile_.template soften<kDropout>(c, softmax);
+      FK_EACH_VECTOR(v) result[c][v] = softmax.average[v] + channel.centre;
+    }
+    write_transposed(Tile::matrix(result), p_.dropout.scale, to);
+  }
+
+  Row* results() { return Tile::rows(results_, padded(p_.channels)); }
+
+  const Problem& p_;
+  Out out_;
+  Sample sample_{p_};
+  QueryTiles queries_{p_};
+  Tile tile_{p_, sample_};
+  Scratch<float> keys_;
+  Scratch<Vec> results_;
+};
+
+}  // namespace
+}  // namespace fk::FK_ISA::attention
+
+namespace fk::FK_ISA {
+
+void attend(In query, In key, In value, In mask, In seed, double scale, double dropout_p, bool mean,
+            Out out, Out, Out, Out) {
+  using namespace attention;
+  if (out.numel() == 0) return;
+  const Problem problem{query, key, value, mask, {seed, dropout_p}, float(scale), mean};
+  const Split split(problem, problem.batch, problem.heads * problem.tiles);
+  problem.with_tile_vectors([&](auto vectors) {
+    parallel_tasks(
+        split.tasks(), [&] { return Forward<decltype(vectors)::value>(problem, out); },
+        [&](int64_t task, auto& forward) { forward.run(split.task(task)); });
+  });
+}
+
+}  // namespace fk::FK_ISA

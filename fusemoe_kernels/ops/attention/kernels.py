@@ -1,0 +1,64 @@
+"""The attention operators. Masks are boolean here, [B, Lk, C] or [B, Lk, 1]."""
+
+import torch
+from torch import Tensor
+
+from fusemoe_kernels.runtime.backend import Family
+from fusemoe_kernels.runtime.kernel_op import kernel_op
+
+ATTENTION = Family("attention", triton_module="fusemoe_kernels.ops.attention.triton.launchers")
+_STRIDED = ("query", "key", "value")
+
+
+@kernel_op(ATTENTION, strided=_STRIDED)
+def attend(
+    backend: str,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    scale: float,
+    dropout_p: float,
+    mean: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The output [B, Lq, H, C], and the three buffers that triton/layout.py describes."""
+    batch, keys, channels = value.shape
+    _, heads, queries, _ = query.shape
+    out = value.new_empty(batch, queries, heads, channels)
+    return out, value.new_empty(0), value.new_empty(0), value.new_empty(0)
+
+
+@kernel_op(ATTENTION, strided=_STRIDED)
+def attend_backward(
+    backend: str,
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    packed: Tensor,
+    summary: Tensor,
+    stats: Tensor,
+    scale: float,
+    dropout_p: float,
+    mean: bool,
+    for_query: bool,
+    for_key: bool,
+    for_value: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of query, key and value; those not asked for have no elements."""
+    return (
+        _empty_heads(query) if for_query else query.new_empty(0),
+        _empty_heads(key) if for_key else key.new_empty(0),
+        value.new_empty(value.shape if for_value else 0),
+    )
+
+
+def _empty_heads(like: Tensor) -> Tensor:
+    """Heads split from one projection stay side by side, which saves that projection a copy."""
+    batch, heads, length, head_dim = like.shape
+    if like.stride(1) == head_dim:
+        return like.new_empty(batch, length, heads, head_dim).transpose(1, 2)
+    return like.new_empty(batch, heads, length, head_dim)

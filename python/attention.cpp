@@ -1,0 +1,7 @@
+#include "binding.h"
+#include "cpu/attention/kernels.h"
+
+static const fk::CpuFamily family([](py::module_& cpu) {
+  FK_BIND_CPU(cpu, attend);
+  FK_BIND_CPU(cpu, attend_backward);
+});
