@@ -1,12 +1,12 @@
 """The attention operators. Masks are boolean here, [B, Lk, C] or [B, Lk, 1]."""
 
-import torch
 from torch import Tensor
 
+from fusemoe_kernels.ops.attention.layout import empty_buffers
 from fusemoe_kernels.runtime.backend import Family
 from fusemoe_kernels.runtime.kernel_op import kernel_op
 
-ATTENTION = Family("attention", triton_module="fusemoe_kernels.ops.attention.triton.launchers")
+ATTENTION = Family("attention", triton_module="fusemoe_kernels.ops.attention.gpu.launchers")
 _STRIDED = ("query", "key", "value")
 
 
@@ -22,10 +22,12 @@ def attend(
     dropout_p: float,
     mean: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The output [B, Lq, H, C], and the three buffers that triton/layout.py describes."""
-    batch, keys, channels = value.shape
+    """The output [B, Lq, H, C], and for Triton the buffers that layout.py describes."""
+    batch, _, channels = value.shape
     _, heads, queries, _ = query.shape
     out = value.new_empty(batch, queries, heads, channels)
+    if backend == "triton":
+        return out, *empty_buffers(query, value, mask)
     return out, value.new_empty(0), value.new_empty(0), value.new_empty(0)
 
 

@@ -1,0 +1,1 @@
+"""The Triton kernels of mTAND attention. Importing a module here imports Triton."""

@@ -1,0 +1,138 @@
+"""The keys' gradient. One program serves a tile of keys and `span` tiles of channels."""
+
+import triton
+import triton.language as tl
+
+from fusemoe_kernels.ops.attention.gpu.lone import lone_score_grads
+from fusemoe_kernels.ops.attention.gpu.tiles import (
+    VARYING,
+    below,
+    head_start,
+    load_tile,
+    notes_of,
+    operand,
+    peel,
+    products,
+    rows_at,
+    summary_of,
+)
+from fusemoe_kernels.runtime.triton_math import dot, store
+
+
+@triton.jit(do_not_specialize=VARYING)
+def key_grad_kernel(
+    parts: tl.tensor,
+    grad_head: tl.tensor,
+    grad_row: tl.tensor,
+    batch: tl.tensor,
+    splits: tl.tensor,
+    span: tl.tensor,
+    grad: tl.tensor,
+    sums_grad: tl.tensor,
+    notes: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    seed: tl.tensor,
+    packed: tl.tensor,
+    summary: tl.tensor,
+    stats: tl.tensor,
+    query_batch: tl.tensor,
+    query_head: tl.tensor,
+    query_row: tl.tensor,
+    key_batch: tl.tensor,
+    key_head: tl.tensor,
+    key_row: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    scale: tl.tensor,
+    threshold: tl.tensor,
+    kept_scale: tl.tensor,
+    H: tl.constexpr,
+    D: tl.constexpr,
+    C: tl.constexpr,
+    CP: tl.constexpr,
+    PACKED: tl.constexpr,
+    UNIT: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BD: tl.constexpr,
+    BC: tl.constexpr,
+    BQ: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    """`parts` is [splits, B, one sample's gradient]."""
+    INPUT: tl.constexpr = query.dtype.element_ty
+    TILES: tl.constexpr = (C + BC - 1) // BC
+    rest, piece = peel(tl.program_id(0), (D + BD - 1) // BD)
+    rest, split = peel(rest, splits)
+    head, key_tile = peel(rest, tl.cdiv(keys, BK))
+    b, h = peel(head, H)
+    j, d = key_tile * BK + tl.arange(0, BK), piece * BD + tl.arange(0, BD)
+    first_tile, end_tile = split * span, tl.minimum(split * span + span, TILES)
+    _, _, live_keys, _ = summary_of(summary, b, keys, CP)
+    live = tl.load(live_keys + j, j < keys, 0.0) != 0
+
+    total = tl.zeros([BK, BD], tl.float32)
+    if tl.max(live.to(tl.int32)) > 0:
+        query = head_start(query, b, h, query_batch, query_head, UNIT)
+        k_rows = rows_at(head_start(key, b, h, key_batch, key_head, UNIT), j, key_row, UNIT)
+        k = load_tile(k_rows, live, d, D)
+        packed_rows = packed + (b.to(tl.int64) * keys + j) * PACKED
+        first_row = head.to(tl.int64) * queries
+        any_lone = tl.zeros([BQ], tl.float32)
+        if seed is None:
+            for tile in tl.range(
+                first_tile if TILES > 1 else 0, end_tile if TILES > 1 else 1, num_stages=1
+            ):
+                c = tile * BC + tl.arange(0, BC)
+                peak_notes, other_notes = notes_of(notes, head, tile, queries, TILES)
+                x = load_tile(packed_rows, live, c, CP)
+                if PACKED > CP:
+                    seen = load_tile(packed_rows + CP, live, c, CP)
+                for first in range(0, queries, BQ):
+                    i = first + tl.arange(0, BQ)
+                    asked, q_rows = i < queries, rows_at(query, i, query_row, UNIT)
+                    q, sums_rows = (
+                        load_tile(q_rows, asked, d, D),
+                        sums_grad + (first_row + i) * PACKED,
+                    )
+                    scores = products(k, k_rows, live, q, q_rows, asked, D, PRECISION) * scale
+                    grads = dot(x, tl.trans(load_tile(sums_rows, asked, c, CP)), None, PRECISION)
+                    other = tl.load(other_notes + i, asked, 0.0)
+                    if PACKED > CP:
+                        bottom_grad = load_tile(sums_rows + CP, asked, c, CP)
+                        grads = dot(seen, tl.trans(bottom_grad), grads, PRECISION)
+                        any_lone += other
+                    else:
+                        grads += other[None, :]
+                    peak = tl.load(peak_notes + i, asked, 0.0)
+                    grads *= below(scores, peak[None, :], live[:, None])
+                    total = dot(operand(grads, INPUT), operand(q, INPUT), total, PRECISION)
+
+        if seed is not None or PACKED > CP:
+            end = queries if seed is not None else tl.where(tl.max(any_lone) > 0, queries, 0)
+            for first in tl.range(0, end, BQ, num_stages=1):
+                i = first + tl.arange(0, BQ)
+                asked, q_rows = i < queries, rows_at(query, i, query_row, UNIT)
+                q = load_tile(q_rows, asked, d, D)
+                grads = lone_score_grads(
+                    products(k, k_rows, live, q, q_rows, asked, D, PRECISION) * scale,
+                    i[None, :],
+                    asked[None, :],
+                    (stats + (first_row + i) * (3 * CP))[None, :],
+                    (grad + ((b.to(tl.int64) * queries + i) * H + h) * C)[None, :],
+                    ((head.to(tl.int64) * keys + j) * C)[:, None],
+                    live[:, None],
+                    packed_rows[:, None],
+                    first_tile * BC,
+                    tl.minimum(end_tile * BC, C),
+                    seed,
+                    threshold,
+                    CP,
+                    PACKED,
+                )
+                total = dot(operand(grads, INPUT), operand(q, INPUT), total, PRECISION)
+
+    part = parts + (split.to(tl.int64) * batch + b) * keys * H * D
+    rows = rows_at(part + h.to(tl.int64) * grad_head * D, j, grad_row, D)
+    total = tl.where(live[:, None], total * (scale * kept_scale), 0.0)
+    store(rows[:, None] + d[None, :], total, (j < keys)[:, None] & (d < D)[None, :])

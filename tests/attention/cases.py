@@ -1,0 +1,61 @@
+"""Inputs for the attention tests."""
+
+import torch
+
+import fusemoe_kernels as fk
+from tests.support.compare import assert_matches_reference
+
+MASKS = ("cells", "steps", "column", "full", None)
+
+
+def make_inputs(
+    device="cpu",
+    dtype=torch.float32,
+    *,
+    batch=2,
+    heads=2,
+    queries=5,
+    keys=9,
+    head_dim=8,
+    channels=11,
+    mask="cells",
+    shared=("query",),
+    grads=("query", "key", "value"),
+):
+    """Ragged samples, of which only the first has all its keys."""
+    real = torch.arange(keys) < torch.linspace(keys, keys / 2, batch)[:, None]
+    steps = real & (torch.rand(batch, keys) < 0.8)
+    masks = {
+        "cells": real[..., None] & (torch.rand(batch, keys, channels) < 0.3),
+        "steps": steps,
+        "column": steps[..., None],
+        "full": real[..., None].repeat(1, 1, channels),
+    }
+    shapes = {
+        "query": (1 if "query" in shared else batch, heads, queries, head_dim),
+        "key": (1 if "key" in shared else batch, heads, keys, head_dim),
+        "value": (batch, keys, channels),
+    }
+    inputs = {
+        name: torch.randn(shape).to(device, dtype).requires_grad_(name in grads)
+        for name, shape in shapes.items()
+    }
+    return inputs | {"mask": mask and masks[mask].to(device)}
+
+
+def check(inputs, **options):
+    assert_matches_reference(fk.mtand_attention, **inputs, **options)
+
+
+def results(inputs, grad=None, **options):
+    """The output and every gradient, from a fixed random state."""
+    torch.manual_seed(1)
+    out = fk.mtand_attention(**inputs, **options)
+    leaves = [x for x in inputs.values() if x is not None and x.requires_grad]
+    grad = torch.randn(out.shape).to(out) if grad is None else grad
+    return out, *torch.autograd.grad(out, leaves, grad)
+
+
+def assert_same_bits(found, expected):
+    for one, other in zip(found, expected, strict=True):
+        assert torch.equal(one, other)

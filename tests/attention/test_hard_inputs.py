@@ -1,0 +1,189 @@
+"""Inputs that have broken other attention kernels."""
+
+import pytest
+import torch
+
+import fusemoe_kernels as fk
+from tests.attention.cases import assert_same_bits, check, make_inputs, results
+from tests.support.targets import CPU, TRITON, on_targets
+
+
+def shift_scores(inputs, shifts):
+    """Add about shifts[j] to key j's scores, at scale 1."""
+    inputs["query"].detach()[..., 0] = 1
+    inputs["key"].detach()[..., 0] = shifts
+
+
+@pytest.mark.parametrize("gap", [25, 45, 100, 3000])
+def test_far_apart_channels(target, dtype, gap):
+    inputs = make_inputs(target.device, dtype, heads=1, keys=12, channels=4)
+    inputs["mask"][:] = True
+    inputs["mask"][:, :6, 1:3] = False
+    inputs["mask"][:, 9:, 1] = False
+    shift_scores(inputs, torch.tensor([gap] * 6 + [0] * 6))
+    # On 16-bit tensor cores this gradient's error grows with the keys' offset (docs/attention.md).
+    inputs["query"].requires_grad_(target.backend == "native" or dtype == torch.float32)
+    check(inputs, scale=1.0)
+
+
+def test_channels_that_are_far_for_only_some_queries(target):
+    inputs = make_inputs(target.device, batch=1, heads=1, queries=70, keys=40, channels=140)
+    inputs["mask"][:, 0] = True
+    inputs["mask"][:, 0, [3, 135]] = False
+    inputs["query"].detach()[..., 0] = 200.0 * (torch.arange(70) == 66)
+    inputs["key"].detach()[..., 0] = torch.arange(40) == 0
+    check(inputs, scale=1.0)
+
+
+@pytest.mark.parametrize("shift", [-1e30, -1e4, 1e4, 1e30])
+def test_huge_scores(target, shift):
+    inputs = make_inputs(target.device, heads=1, head_dim=1, channels=3, grads=("value",))
+    shift_scores(inputs, shift * torch.linspace(1, 2, 9))
+    check(inputs, scale=0.7)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("mask", ["cells", "steps"])
+@pytest.mark.parametrize("dropout_p", [0, 0.2])
+def test_what_is_masked_does_not_exist(target, poison, mask, dropout_p):
+    inputs = make_inputs(target.device, heads=1, channels=8 - 5 * bool(dropout_p), mask=mask)
+    inputs["mask"][:, 2] = False
+    clean = results(inputs, dropout_p=dropout_p)
+    seen = inputs["mask"].view(2, 9, -1)
+    inputs["value"].detach().masked_fill_(~seen, poison)
+    inputs["key"].detach().masked_fill_(~seen.any(2)[:, None, :, None], poison)
+    assert_same_bits(results(inputs, dropout_p=dropout_p), clean)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("name", ["key", "value"])
+def test_an_observed_nan_spoils_only_its_own_channel(target, name, poison):
+    inputs = make_inputs(target.device, batch=1, heads=1, channels=3, grads=())
+    inputs["mask"][:] = True
+    inputs["mask"][0, 4, 1:] = False
+    inputs["query"].abs_()
+    clean = fk.mtand_attention(**inputs)
+    inputs[name][..., 4, 0] = poison
+    out = fk.mtand_attention(**inputs)
+    assert not out[..., 0].isfinite().any()
+    torch.testing.assert_close(out[..., 1:], clean[..., 1:])
+
+
+def test_softmax_over_nothing(target):
+    inputs = make_inputs(target.device, shared=())
+    before, *_ = results(inputs)
+    inputs["mask"][1] = False
+    inputs["mask"][0, :, 2] = False
+    out, *grads = results(inputs)
+    assert not out[1].any() and not out[0, ..., 2].any()
+    assert not any(grad[1].any() for grad in grads)
+    torch.testing.assert_close(out[0, ..., 3:], before[0, ..., 3:])
+
+
+@pytest.mark.parametrize("dropout_p", [0, 0.2])
+def test_a_lone_observation_gives_the_scores_no_gradient(target, dtype, dropout_p):
+    inputs = make_inputs(target.device, dtype, heads=1, keys=4, channels=4)
+    inputs["mask"][:] = torch.eye(4)
+    _, query_grad, key_grad, _ = results(inputs, dropout_p=dropout_p)
+    assert not query_grad.any() and not key_grad.any()
+
+
+@pytest.mark.parametrize("size", ["batch", "heads", "queries", "keys", "head_dim", "channels"])
+@pytest.mark.parametrize("options", [{}, dict(empty="mean", dropout_p=0.5)], ids=str)
+def test_a_size_of_zero(target, size, options):
+    check(make_inputs(target.device, **{"channels": 2, size: 0}), **options)
+
+
+def test_dropping_everything(target):
+    found = results(make_inputs(target.device, channels=2), dropout_p=1.0)
+    assert not any(x.any() for x in found)
+
+
+@pytest.mark.parametrize("mask", ["cells", "steps"])
+@pytest.mark.parametrize("centre", [0, 30_000])
+def test_float16_range(target, mask, centre):
+    inputs = make_inputs(target.device, torch.float16, heads=1, queries=2, mask=mask)
+    inputs["value"].detach().mul_(300 if centre else 3000).add_(centre)
+    check(inputs)
+
+
+def test_an_outlier_that_is_not_attended_to_costs_no_digits(target, dtype):
+    inputs = make_inputs(target.device, dtype, heads=1, mask=None, grads=())
+    shift_scores(inputs, -60.0 * (torch.arange(9) == 0))
+    inputs["value"][:, 0] = 60_000
+    check(inputs, scale=1.0)
+
+
+def scattered(x):
+    """The same numbers at an odd offset, with every stride doubled."""
+    wide = x.new_zeros(*x.shape, 2)[..., 1]
+    return wide.copy_(x)
+
+
+LAYOUTS = {
+    "scattered": scattered,
+    "columns first": lambda x: x.mT.contiguous().mT,
+    "heads side by side": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "sliced": lambda x: torch.cat([x[..., :1], x], -1)[..., 1:],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("mask", ["cells", "full"])
+def test_any_strides(target, layout, mask):
+    inputs = make_inputs(target.device, head_dim=16, channels=16, mask=mask)
+    moved = {
+        name: LAYOUTS[layout](x.detach()).requires_grad_(x.requires_grad)
+        for name, x in inputs.items()
+    }
+    grad = torch.randn(2, 5, 2, 16, device=target.device)
+    assert_same_bits(results(moved, LAYOUTS[layout](grad)), results(inputs, grad))
+
+
+def test_expanded_inputs_and_gradient(target):
+    inputs = make_inputs(target.device, heads=1, channels=1, mask="column")
+    shapes = {"query": (2, 3, 5, 8), "key": (2, 3, 9, 8), "value": (2, 9, 4), "mask": (2, 9, 4)}
+    wide = {name: x.expand(shapes[name]) for name, x in inputs.items()}
+    grad = torch.ones((), device=target.device).expand(2, 5, 3, 4)
+    copies = {name: x.contiguous() for name, x in wide.items()}
+    assert_same_bits(results(wide, grad), results(copies, grad.contiguous()))
+
+
+@pytest.mark.parametrize("mask_dtype", [torch.float32, torch.float64, torch.int64, torch.uint8])
+def test_numeric_masks(target, mask_dtype):
+    inputs = make_inputs(target.device, heads=1, grads=())
+    numeric = inputs | {"mask": inputs["mask"].to(mask_dtype) * 2}
+    assert torch.equal(fk.mtand_attention(**numeric), fk.mtand_attention(**inputs))
+
+
+def test_inputs_are_not_written_and_the_output_may_be(target):
+    inputs = make_inputs(target.device, heads=1)
+    copies = [x.clone() for x in inputs.values()]
+    expected = results(inputs, torch.ones(2, 5, 1, 11, device=target.device))[1:]
+    fk.mtand_attention(**inputs).add_(1).sum().backward()
+    assert_same_bits(inputs.values(), copies)
+    assert_same_bits([inputs[name].grad for name in ("query", "key", "value")], expected)
+
+
+@on_targets(CPU)
+@pytest.mark.parametrize("batch", [1, 40])
+def test_the_same_bits_on_any_number_of_threads(target, batch):
+    inputs = make_inputs(batch=batch, queries=100, keys=50, head_dim=32, shared=("query", "key"))
+    before, found = torch.get_num_threads(), []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        found.append(results(inputs, dropout_p=0.1))
+    torch.set_num_threads(before)
+    assert_same_bits(*found)
+
+
+@on_targets(CPU + TRITON)
+def test_what_is_kept_does_not_grow_with_queries_times_keys(target):
+    def kept(length):
+        sizes = []
+        inputs = make_inputs(target.device, batch=1, heads=1, queries=length, keys=length)
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes), id):
+            fk.mtand_attention(**inputs)
+        return sum(sizes)
+
+    assert kept(128) <= 4 * kept(32)
