@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fusemoe_kernels.runtime.checks import check_same, check_tensor
 
 Device = torch.device | str | int | None
+Named = Mapping[str, Tensor]  # by modality
 
 
 def new_parameter(*shape: int, device: Device, dtype: torch.dtype | None) -> nn.Parameter:
@@ -51,6 +52,15 @@ def check_features(name: str, x: Tensor, width: int) -> None:
     check_tensor(name, x, "..., width")
     if x.shape[-1] != width:
         raise ValueError(f"{name} must have shape [..., {width}], got {list(x.shape)}")
+
+
+def check_stacked(name: str, x: Tensor, modalities: int, width: int) -> None:
+    check_features(name, x, width)
+    if x.ndim < 2 or x.shape[0] != modalities:
+        raise ValueError(
+            f"{name} must be a dict by modality, or stacked as [{modalities}, ..., {width}], "
+            f"got a tensor of shape {list(x.shape)}"
+        )
 
 
 def check_token_mask(name: str, mask: Tensor | None, tokens_name: str, x: Tensor) -> None:

@@ -1,6 +1,6 @@
 """Learned stand-ins for missing modalities."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from fusemoe_kernels.nn.common import (
     Device,
+    Named,
     check_features,
     check_modalities,
     check_named,
+    check_stacked,
     distinct_names,
     new_parameter,
 )
@@ -48,38 +50,42 @@ class MissingModalities(nn.Module):
         nn.init.normal_(self.embeddings, std=0.02)
 
     def forward(
-        self, encodings: Mapping[str, Tensor], present: Mapping[str, Tensor] | None = None
-    ) -> tuple[dict[str, Tensor], Tensor]:
+        self, encodings: Named | Tensor, present: Named | Tensor | None = None
+    ) -> tuple[Any, Tensor]:
         """({name: [B, ..., width]}, {name: [B]}) -> (every modality's encoding, aux_loss).
 
         A name left out of `encodings` is missing throughout, and takes the shape of the first
-        modality that came. One left out of `present` is there throughout.
+        modality that came. One left out of `present` is there throughout. Modalities of one shape
+        may come stacked as [M, ..., width], with a `present` that broadcasts to [M, ...].
         """
         kept = self._presence(encodings, present)
         if self.training and self.dropout > 0:
             kept = self._drop(kept)
-        first = self._first(encodings)
-        filled = {}
-        for name, embedding, own in zip(
-            self.modalities, self.embeddings.unbind(), kept.unbind(), strict=True
-        ):
-            if name in encodings:
-                x = encodings[name]
-                own = own[(slice(None),) + (None,) * (x.ndim - 1)]
-                filled[name] = torch.where(own, x, embedding.to(x.dtype))
-            else:
-                filled[name] = embedding.to(first.dtype).expand(first.shape).clone()
         dtype = sum_dtype(self.embeddings)
         if self.penalty == 0:
-            return filled, first.new_zeros((), dtype=dtype)
-        return filled, self.embeddings.to(dtype).square().sum() * (self.penalty / len(filled))
+            aux_loss = kept.new_zeros((), dtype=dtype)
+        else:
+            aux_loss = self.embeddings.to(dtype).square().sum() * (self.penalty / kept.shape[0])
+
+        if isinstance(encodings, Tensor):
+            embeddings = self.embeddings.view(-1, *[1] * (encodings.ndim - 2), self.width)
+            return _fill(encodings, kept, embeddings), aux_loss
+        first, filled = self._first(encodings), {}
+        for name, own, embedding in zip(
+            self.modalities, kept.unbind(), self.embeddings.unbind(), strict=True
+        ):
+            filled[name] = _fill(encodings.get(name, first.detach()), own, embedding)
+        return filled, aux_loss
 
     @torch.no_grad()
     def init_from_data(
-        self, encodings: Mapping[str, Tensor], present: Mapping[str, Tensor] | None = None
+        self, encodings: Named | Tensor, present: Named | Tensor | None = None
     ) -> None:
         """Set each embedding to the mean of that modality's present encodings, if it has any."""
         kept = self._presence(encodings, present)
+        if isinstance(encodings, Tensor):
+            kept = kept.expand(encodings.shape[:-1])
+            encodings = dict(zip(self.modalities, encodings, strict=True))
         for name, embedding, own in zip(self.modalities, self.embeddings, kept, strict=True):
             if name in encodings and (x := encodings[name][own]).numel() > 0:
                 embedding.copy_(x.reshape(-1, self.width).mean(0, dtype=sum_dtype(x)))
@@ -88,11 +94,14 @@ class MissingModalities(nn.Module):
         options = f"dropout={self.dropout}, penalty={self.penalty}"
         return f"{list(self.modalities)}, width={self.width}, {options}"
 
-    def _first(self, encodings: Mapping[str, Tensor]) -> Tensor:
+    def _first(self, encodings: Named) -> Tensor:
         return [encodings[name] for name in self.modalities if name in encodings][0]  # noqa: RUF015
 
-    def _presence(self, encodings: Mapping[str, Tensor], present: Any) -> Tensor:
-        """Which modality each sample has, as [M, B]."""
+    def _presence(self, encodings: Named | Tensor, present: Any) -> Tensor:
+        """Which modality each sample has: [M, B], or for stacked encodings [M, ...]."""
+        if isinstance(encodings, Tensor):
+            self._check_stacked(encodings, present)
+            return present.bool()
         present = {} if present is None else present
         check_modalities("encodings", encodings, self.modalities)
         check_named("present", present, self.modalities)
@@ -114,7 +123,24 @@ class MissingModalities(nn.Module):
                 rows.append(first.new_full((batch,), name in encodings, dtype=torch.bool))
         return torch.stack(rows)
 
+    def _check_stacked(self, encodings: Tensor, present: Any) -> None:
+        check_stacked("encodings", encodings, len(self.modalities), self.width)
+        check_tensor("present", present, "M, ...", None)
+        found, leading = present.shape, encodings.shape[:-1]
+        if (len(found), found[0]) != (len(leading), leading[0]) or not all(
+            [own == full or own == 1 for own, full in zip(found, leading, strict=True)]
+        ):
+            raise ValueError(
+                f"present must have the shape {list(leading)} of encodings, with 1 for any axis "
+                f"but the first that it is constant along; got {list(found)}"
+            )
+
     def _drop(self, present: Tensor) -> Tensor:
         lots = torch.rand(present.shape, device=present.device).masked_fill(~present, -1)
         # The highest lot survives whenever any does, so this only matters if all were dropped.
         return present & ((lots >= self.dropout) | (lots == lots.amax(0)))
+
+
+def _fill(x: Tensor, kept: Tensor, embedding: Tensor) -> Tensor:
+    """`kept` runs along the leading axes of x."""
+    return torch.where(kept[(...,) + (None,) * (x.ndim - kept.ndim)], x, embedding.to(x.dtype))

@@ -214,12 +214,6 @@ class FuseMoE(nn.Module):
 
     def _tokens(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """What the first block gets, [M, Lq, B, width], and the penalty on missing modalities."""
-        filled, penalty = self.missing(*self._encode_each(inputs))
-        grid = (self.num_queries, -1, -1)
-        return torch.stack([x.transpose(0, 1).expand(grid) for x in filled.values()]), penalty
-
-    def _encode_each(self, inputs: Inputs) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Each modality's tokens [B, Lq or 1, width], and which samples have it."""
         check_modalities("inputs", inputs, self.modalities)
         for name, given in inputs.items():
             _check_fields(name, given, name in self.static)
@@ -228,19 +222,20 @@ class FuseMoE(nn.Module):
         for name, given in inputs.items():
             own = given[0].shape[0]
             check_same("batch size", f"inputs[{name!r}]", own, f"inputs[{first!r}]", like.shape[0])
-        encodings, present = {}, {}
+        encodings, present = [], []
         for name, encoder in self.encoders.items():
             # An absent modality still runs, on nothing, so that its weights get gradients of 0.
             given = inputs[name] if name in inputs else self._nothing(name, like)
             try:
-                encodings[name] = encoder(*given)
+                tokens = encoder(*given)  # [B, Lq or 1, width]
             except (TypeError, ValueError) as error:
                 raise type(error)(f"inputs[{name!r}]: {error}") from None
+            encodings.append(tokens.transpose(0, 1).expand(self.num_queries, -1, -1))
             mask = torch.ones_like(given[0], dtype=torch.bool) if given[-1] is None else given[-1]
-            present[name] = mask if mask.ndim == 1 else mask.flatten(1).bool().any(1)
-        return encodings, present
+            present.append(mask.bool() if mask.ndim == 1 else mask.flatten(1).bool().any(1))
+        return self.missing(torch.stack(encodings), torch.stack(present)[:, None])
 
-    def _nothing(self, name: str, like: Tensor) -> tuple[Tensor | None, ...]:
+    def _nothing(self, name: str, like: Tensor) -> Sequence[Any]:
         batch, channels = like.shape[0], self.modalities[name]
         if name in self.static:
             return like.new_zeros(batch, channels), like.new_zeros(batch, dtype=torch.bool)

@@ -10,9 +10,11 @@ from torch import Tensor
 from fusemoe_kernels.nn import segments
 from fusemoe_kernels.nn.balance import auxiliary_loss
 from fusemoe_kernels.nn.common import (
+    Named,
     check_features,
     check_modalities,
     check_named,
+    check_stacked,
     check_token_mask,
     distinct_names,
 )
@@ -22,7 +24,6 @@ from fusemoe_kernels.nn.routed import RoutedLayer, Routing, Shapes
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.runtime.checks import check_choice, check_same
 
-Named = Mapping[str, Tensor]
 NamedMasks = Mapping[str, Tensor | None]
 
 
@@ -107,14 +108,9 @@ class MultimodalMoE(RoutedLayer):
     def _flatten_stacked(
         self, inputs: Tensor, token_mask: Tensor | None
     ) -> tuple[Tensor, Tensor | None, Shapes, tuple[int, ...]]:
-        check_features("inputs", inputs, self.width)
-        check_token_mask("token_mask", token_mask, "inputs", inputs)
         count = len(self.modalities)
-        if inputs.ndim < 2 or inputs.shape[0] != count:
-            raise ValueError(
-                f"inputs must be a dict by modality, or stacked as [{count}, ..., {self.width}], "
-                f"got a tensor of shape {list(inputs.shape)}"
-            )
+        check_stacked("inputs", inputs, count, self.width)
+        check_token_mask("token_mask", token_mask, "inputs", inputs)
         shape = inputs.shape[1:-1]
         mask = None if token_mask is None else token_mask.flatten()
         shapes = {name: shape for name in self.modalities}

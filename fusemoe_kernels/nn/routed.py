@@ -225,8 +225,9 @@ class RoutedLayer(nn.Module):
                     fallback=None if fallback is None else fallback.narrow(0, start, size),
                 )
                 ended.append(pool.indices)
-                start, capacity = start + size, torch.sym_max(capacity, own)
+                start = start + size
             asked, priority, fallback = torch.cat(ended), None, None
+            capacity = segments.largest(capacities)
         padded = getattr(self.experts, "takes_capacity", False)
         plan = route(
             asked, experts, capacity=capacity, priority=priority, fallback=fallback, padded=padded

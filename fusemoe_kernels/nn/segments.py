@@ -1,6 +1,7 @@
 """Tokens of several modalities, laid end to end, and the same as one padded stack."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -18,13 +19,19 @@ def even(sizes: Sequence[int]) -> bool:
     return all([size == sizes[0] for size in sizes])
 
 
+def largest(sizes: Sequence[int]) -> int:
+    """max(sizes), which a traced graph computes anew on each call."""
+    found = sizes[0]
+    for size in sizes[1:]:
+        found = cast(int, torch.sym_max(found, size))
+    return found
+
+
 def stack(flat: Tensor, sizes: Sequence[int], fill: int = 0) -> Tensor:
     """[sum(sizes), ...] -> [G, max(sizes), ...]."""
     if even(sizes):
         return flat.unflatten(0, (len(sizes), sizes[0]))
-    longest = sizes[0]
-    for size in sizes[1:]:
-        longest = torch.sym_max(longest, size)
+    longest = largest(sizes)
     inner = (0, 0) * (flat.ndim - 1)
     parts = flat.split(list(sizes))
     return torch.stack(

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from fusemoe_kernels.nn.common import evaluating
 from fusemoe_kernels.nn.fusion import DenseFusion
@@ -22,7 +23,7 @@ def parameter_groups(
     """
     check_number("lr", lr, 0)
     check_number("gate_lr_scale", gate_lr_scale, 0)
-    gates = set()
+    gates: set[nn.Parameter] = set()
     for module in model.modules():
         if isinstance(module, RoutedLayer | DenseFusion):
             gates.update(module.gate.parameters())
@@ -44,7 +45,7 @@ def init_from_data(
     of the present encodings. A part that is called twice is fitted on its first call.
     """
     kinds = (Gate,) * gates + (MissingModalities,) * missing
-    hooks = {}
+    hooks: dict[nn.Module, RemovableHandle] = {}
 
     def fit(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         hooks.pop(module).remove()

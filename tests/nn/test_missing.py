@@ -40,3 +40,12 @@ def test_modality_dropout_always_leaves_one():
     assert_close(kept().mean(1), torch.tensor([rate, rate, 0]), atol=0.02, rtol=0)
     layer.eval()
     assert kept()[:2].all()
+
+
+def test_stacked_encodings_give_the_same():
+    layer, x = fk.nn.MissingModalities(NAMES, WIDTH, dropout=0.3), torch.randn(3, 9, 4, WIDTH)
+    present = torch.rand(3, 9) < 0.6
+    torch.manual_seed(1)
+    filled, _ = layer(*(dict(zip(NAMES, stack, strict=True)) for stack in (x, present)))
+    torch.manual_seed(1)
+    assert_close(layer(x, present[..., None])[0], torch.stack(list(filled.values())))
