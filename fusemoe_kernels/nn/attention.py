@@ -1,10 +1,12 @@
 """The mTAND layer: from an irregular series to features on a regular grid of times."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.ops.attention.functions import mtand_attention
-from fusemoe_kernels.ops.attention.reference import embed_times, observed_cells
+from fusemoe_kernels.ops.attention.embedding import embed_series
+from fusemoe_kernels.ops.attention.functions import check_mask, mtand_attention
+from fusemoe_kernels.ops.attention.reference import boolean_mask, observed_cells
 from fusemoe_kernels.runtime.autograd import autocast_dtype, sum_dtype
 from fusemoe_kernels.runtime.checks import (
     FLOATS,
@@ -103,24 +105,31 @@ class MultiTimeAttention(nn.Module):
         """
         check_tensor("values", values, "B, Lk, C")
         check_same("channels", "values", values.shape[2], "the layer", self.channels)
-        self._check_times(times, mask, query_times)
+        check_tensor("times", times, "B, Lk", FLOATS + INTEGERS)
         check_same("batch and length", "times", times.shape, "values", values.shape[:2])
-        check_same_device(values=values, times=times)
-        seen = observed_cells(mask, values)
-        query, key = self._queries_and_keys(times, seen, query_times)
+        dtype = autocast_dtype(self.key_weight)
+        check_same("dtype", "values", autocast_dtype(values), "the layer", dtype)
+        self._check_series(values, times, mask, query_times)
+        values, mask = values.to(dtype), boolean_mask(mask)
+
+        key, query, count_features = self._embed(values, times, mask, query_times)
+        if self.num_heads == 1 or (query_times is None and self._cheaper_to_fold()):
+            query, key = self._fold_heads(query), key.unsqueeze(1)
+        else:
+            query, key = self._split_heads(query), self._split_heads(F.linear(key, self.key_weight))
         attended = mtand_attention(
             query,
             key,
-            values.to(query.dtype),
+            values,
             mask,
+            scale=(self.embed_time // self.num_heads) ** -0.5,
             dropout_p=self.dropout if self.training else 0.0,
         )
-        output = self.output_proj(attended.flatten(2))
-        if self.count_proj is None:
-            return output
-        count = seen.sum(1, keepdim=True)
-        features = torch.cat([count > 0, count.log1p()], 2).to(query.dtype)
-        return output + self.count_proj(features)
+        queries = self.num_queries if query_times is None else query_times.shape[-1]
+        output = self.output_proj(
+            attended.reshape(values.shape[0], queries, self.num_heads * self.channels)
+        )
+        return output if self.count_proj is None else output + self.count_proj(count_features)
 
     def attention_weights(
         self, times: Tensor, mask: Tensor | None, channel: int, query_times: Tensor | None = None
@@ -130,13 +139,16 @@ class MultiTimeAttention(nn.Module):
         Each row sums to 1 over the steps that observed the channel, or is 0 if none did.
         """
         check_int("channel", channel, 0, self.channels - 1)
-        self._check_times(times, mask, query_times)
-        seen = observed_cells(mask, times[..., None].expand(-1, -1, self.channels))
-        query, key = self._queries_and_keys(times, seen, query_times)
-        dtype = sum_dtype(query)
-        scores = (query @ key.mT).to(dtype) * query.shape[3] ** -0.5
-        hidden = ~seen[:, None, None, :, channel]
-        return scores.masked_fill(hidden, torch.finfo(dtype).min).softmax(3).masked_fill(hidden, 0)
+        check_tensor("times", times, "B, Lk", FLOATS + INTEGERS)
+        values = times.new_zeros((), dtype=autocast_dtype(self.key_weight))
+        values = values.expand(*times.shape, self.channels)
+        self._check_series(values, times, mask, query_times)
+        key, query, _ = self._embed(values, times, boolean_mask(mask), query_times)
+        query, key = self._split_heads(query), self._split_heads(F.linear(key, self.key_weight))
+        scores = (query @ key.mT).to(sum_dtype(query)) * query.shape[3] ** -0.5
+        hidden = ~observed_cells(mask, values)[:, None, None, :, channel]
+        lowest = torch.finfo(scores.dtype).min
+        return scores.masked_fill(hidden, lowest).softmax(3).masked_fill(hidden, 0)
 
     def extra_repr(self) -> str:
         return (
@@ -145,22 +157,37 @@ class MultiTimeAttention(nn.Module):
             f"time_range={self.time_range}, counts={self.counts}, dropout={self.dropout}"
         )
 
-    def _queries_and_keys(
-        self, times: Tensor, seen: Tensor, query_times: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        dtype = autocast_dtype(self.frequencies)
+    def _embed(
+        self, values: Tensor, times: Tensor, mask: Tensor | None, query_times: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The keys before their projection, the queries after theirs, and the count features."""
+        times = self._to_unit(times)
         if query_times is None:
-            grid = torch.linspace(
-                0, 1, self.num_queries, dtype=sum_dtype(self.frequencies), device=times.device
-            )
+            grid = torch.linspace(0, 1, self.num_queries, dtype=times.dtype, device=times.device)
         else:
             grid = self._to_unit(query_times)
-        grid = grid[None] if grid.ndim == 1 else grid
-        steps = torch.where(seen.any(2), self._to_unit(times), 0)
-        query = self.query_proj(embed_times(grid, self.frequencies, self.phases).to(dtype))
-        key = embed_times(steps, self.frequencies, self.phases).to(dtype) @ self.key_weight.T
-        heads = (self.num_heads, self.embed_time // self.num_heads)
-        return query.unflatten(2, heads).transpose(1, 2), key.unflatten(2, heads).transpose(1, 2)
+        grid = grid.unsqueeze(0) if grid.ndim == 1 else grid
+        key, query, count_features = embed_series(
+            times, grid, self.frequencies, self.phases, values, mask, self.counts
+        )
+        return key, self.query_proj(query), count_features
+
+    def _split_heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(2, (self.num_heads, self.embed_time // self.num_heads)).transpose(1, 2)
+
+    def _fold_heads(self, query: Tensor) -> Tensor:
+        """Apply the keys' projection to the few queries instead: [B or 1, 1, Lq * H, embed_time].
+
+        All heads then meet the same keys, so each is one more query.
+        """
+        if self.num_heads == 1:
+            return (query @ self.key_weight).unsqueeze(1)
+        by_head = self._split_heads(query) @ self.key_weight.unflatten(0, (self.num_heads, -1))
+        return by_head.transpose(1, 2).flatten(1, 2).unsqueeze(1)
+
+    def _cheaper_to_fold(self) -> bool:
+        """Folding saves each key a projection, but makes each of its scores H times as long."""
+        return (self.num_heads - 1) * self.num_queries <= 4 * self.embed_time
 
     def _to_unit(self, times: Tensor) -> Tensor:
         """Times mapped to [0, 1]. Timestamps keep their digits until the start is taken off."""
@@ -169,8 +196,10 @@ class MultiTimeAttention(nn.Module):
         unit = wide if (start, end) == (0, 1) else (wide - start) / (end - start)
         return unit.to(sum_dtype(self.frequencies))
 
-    def _check_times(self, times: Tensor, mask: Tensor | None, query_times: Tensor | None) -> None:
-        check_tensor("times", times, "B, Lk", FLOATS + INTEGERS)
+    def _check_series(
+        self, values: Tensor, times: Tensor, mask: Tensor | None, query_times: Tensor | None
+    ) -> None:
+        check_mask(mask, *values.shape)
         if query_times is not None:
             check_tensor("query_times", query_times, "..., Lq", FLOATS + INTEGERS)
             if query_times.ndim > 2 or query_times.shape[:-1] not in ((), (1,), times.shape[:1]):
@@ -178,7 +207,8 @@ class MultiTimeAttention(nn.Module):
                     f"query_times must have shape [Lq] or [{times.shape[0]}, Lq], "
                     f"got {list(query_times.shape)}"
                 )
-        check_same_device(times=times, mask=mask, query_times=query_times)
+        check_same_device(times=times, values=values, mask=mask, query_times=query_times)
+        check_same("device", "times", times.device, "the layer", self.key_weight.device)
 
 
 def _check_time_range(time_range: tuple[float, float]) -> None:

@@ -1,5 +1,6 @@
 """The attention operators. Masks are boolean here, [B, Lk, C] or [B, Lk, 1]."""
 
+import torch
 from torch import Tensor
 
 from fusemoe_kernels.ops.attention.layout import empty_buffers
@@ -56,6 +57,42 @@ def attend_backward(
         _empty_heads(key) if for_key else key.new_empty(0),
         value.new_empty(value.shape if for_value else 0),
     )
+
+
+@kernel_op(ATTENTION, strided=("value",))
+def embed_series(
+    backend: str,
+    times: Tensor,
+    query_times: Tensor,
+    frequencies: Tensor,
+    phases: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    counts: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The three results of embedding.py's operation, and which steps observe a channel [B, Lk]."""
+    batch, keys, channels = value.shape
+    return (
+        value.new_empty(batch, keys, phases.shape[0]),
+        value.new_empty(*query_times.shape, phases.shape[0]),
+        value.new_empty(batch, 1, 2 * channels if counts else 0),
+        value.new_empty(batch, keys, dtype=torch.bool),
+    )
+
+
+@kernel_op(ATTENTION)
+def embed_series_backward(
+    backend: str,
+    key_grad: Tensor,
+    query_grad: Tensor,
+    times: Tensor,
+    query_times: Tensor,
+    frequencies: Tensor,
+    phases: Tensor,
+    live: Tensor,
+) -> Tensor:
+    """The gradients of the frequencies and of the phases, stacked."""
+    return phases.new_empty(2, phases.shape[0])
 
 
 def _empty_heads(like: Tensor) -> Tensor:

@@ -56,6 +56,22 @@ def observed_cells(mask: Tensor | None, value: Tensor) -> Tensor:
     return torch.ones_like(value, dtype=torch.bool) if seen is None else seen.expand(value.shape)
 
 
-def embed_times(times: Tensor, frequencies: Tensor, phases: Tensor) -> Tensor:
-    angles = times[..., None] * frequencies + phases
-    return torch.cat([angles[..., :1], angles[..., 1:].sin()], -1)
+def embed_series(
+    times: Tensor,
+    query_times: Tensor,
+    frequencies: Tensor,
+    phases: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    counts: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    def embed(times: Tensor) -> Tensor:
+        angles = times[..., None] * frequencies + phases
+        return torch.cat([angles[..., :1], angles[..., 1:].sin()], 2).to(value.dtype)
+
+    seen = observed_cells(mask, value)
+    live = seen.sum(2) > 0
+    key_features = torch.where(live[..., None], embed(torch.where(live, times, 0)), 0)
+    count = seen.to(times.dtype).sum(1, keepdim=True)
+    count_features = torch.cat([count.clamp(max=1), count.log1p()], 2).to(value.dtype)
+    return key_features, embed(query_times), count_features if counts else count_features[..., :0]

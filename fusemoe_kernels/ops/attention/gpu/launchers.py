@@ -6,6 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
+from fusemoe_kernels.ops.attention.gpu.embedding import embed_series, embed_series_backward
 from fusemoe_kernels.ops.attention.gpu.forward import forward_kernel
 from fusemoe_kernels.ops.attention.gpu.key_grad import key_grad_kernel
 from fusemoe_kernels.ops.attention.gpu.pack import CHANNELS, pack_kernel
@@ -21,6 +22,8 @@ from fusemoe_kernels.runtime.triton_launch import (
     launch,
     tile_size,
 )
+
+__all__ = ["attend", "attend_backward", "embed_series", "embed_series_backward"]
 
 
 class Tile(NamedTuple):

@@ -26,6 +26,18 @@ def observed_tile(
     return seen
 
 
+@triton.jit
+def live_steps(
+    mask: tl.tensor, steps: tl.tensor, inside: tl.tensor, C: tl.constexpr, MASK: tl.constexpr
+) -> tl.tensor:
+    """Which of these steps observe some channel."""
+    seen = tl.zeros([steps.shape[0], CHANNELS], tl.int32)
+    for first in range(0, MASK if MASK > 1 else 1, CHANNELS):
+        c = first + tl.arange(0, CHANNELS)
+        seen |= observed_tile(mask, steps, inside, c, C, MASK).to(tl.int32)
+    return tl.max(seen, 1) > 0
+
+
 @triton.jit(do_not_specialize=["value_batch", "value_row", "keys"])
 def pack_kernel(
     value: tl.tensor,
@@ -55,8 +67,7 @@ def pack_kernel(
         if DROPOUT:  # the kept weights do not sum to 1
             centre = tl.zeros_like(centre)
         elif MEAN:
-            if tl.max((~present & (c < C)).to(tl.int32)) > 0:
-                centre += _means(columns, value_row, keys, ~present & (c < C))
+            centre += _means(columns, value_row, keys, ~present & (c < C))
         tl.store(centres + c, centre)
         tl.store(observed + c, present.to(tl.float32))
 
@@ -72,7 +83,10 @@ def pack_kernel(
             if PACKED > CP:
                 tl.store(to + CP, operand(seen.to(tl.float32), value.dtype.element_ty), inside)
     else:
-        _mark_live(mask, live_keys, ends, first_step, keys, job - STRIPS, C, MASK)
+        step = (job - STRIPS) * SEGMENT + tl.arange(0, SEGMENT)
+        live = live_steps(mask, first_step + step, step < keys, C, MASK)
+        tl.store(live_keys + step, live.to(tl.float32), step < keys)
+        tl.store(ends + job - STRIPS, tl.max(tl.where(live, step + 1, 0)).to(tl.float32))
 
 
 @triton.jit
@@ -110,31 +124,10 @@ def _means(
     columns: tl.tensor, value_row: tl.tensor, keys: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
     total = tl.zeros([128, CHANNELS], tl.float32)
-    for first in range(0, keys, 128):
+    for first in range(0, tl.where(tl.max(wanted.to(tl.int32)) > 0, keys, 0), 128):
         j = first + tl.arange(0, 128)[:, None]
         x = tl.load(
             columns[None, :] + j.to(tl.int64) * value_row, (j < keys) & wanted[None, :], 0.0
         )
         total += x.to(tl.float32)
     return tl.sum(total, 0) / tl.maximum(keys, 1)
-
-
-@triton.jit
-def _mark_live(
-    mask: tl.tensor,
-    live_keys: tl.tensor,
-    ends: tl.tensor,
-    first_step: tl.tensor,
-    keys: tl.tensor,
-    segment: tl.tensor,
-    C: tl.constexpr,
-    MASK: tl.constexpr,
-) -> None:
-    j = segment * SEGMENT + tl.arange(0, SEGMENT)
-    seen = tl.zeros([SEGMENT, CHANNELS], tl.int32)
-    for first in range(0, MASK if MASK > 1 else 1, CHANNELS):
-        c = first + tl.arange(0, CHANNELS)
-        seen |= observed_tile(mask, first_step + j, j < keys, c, C, MASK).to(tl.int32)
-    live = tl.max(seen, 1)
-    tl.store(live_keys + j, live.to(tl.float32), j < keys)
-    tl.store(ends + segment, tl.max(live * (j + 1)).to(tl.float32))

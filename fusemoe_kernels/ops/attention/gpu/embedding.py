@@ -1,0 +1,187 @@
+"""Time features: feature 0 is an angle, time * frequency + phase, and the others are sines."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusemoe_kernels.ops.attention.gpu.pack import CHANNELS, live_steps, observed_tile
+from fusemoe_kernels.ops.attention.gpu.parts import sum_parts
+from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
+from fusemoe_kernels.runtime.triton_math import store
+
+ROWS = tl.constexpr(64)  # times in one program
+WAVES = tl.constexpr(16)  # features in one step
+
+
+def embed_series(
+    times: Tensor,
+    query_times: Tensor,
+    frequencies: Tensor,
+    phases: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    counts: bool,
+    key_features: Tensor,
+    query_features: Tensor,
+    count_features: Tensor,
+    live: Tensor,
+) -> None:
+    batch, keys, channels = value.shape
+    strips = batch * ceil_div(channels, CHANNELS.value) if counts else 0
+    launch(
+        embed_kernel,
+        _row_tiles(times, query_times) + strips,
+        *(times, query_times, frequencies, phases, mask),
+        *(key_features, query_features, count_features if counts else None, live),
+        *(times.numel(), query_times.numel(), keys),
+        E=len(phases),
+        C=channels,
+        MASK=0 if mask is None else mask.shape[2],
+    )
+
+
+def embed_series_backward(
+    key_grad: Tensor,
+    query_grad: Tensor,
+    times: Tensor,
+    query_times: Tensor,
+    frequencies: Tensor,
+    phases: Tensor,
+    live: Tensor,
+    waves_grad: Tensor,
+) -> None:
+    parts = waves_grad.new_empty(_row_tiles(times, query_times), waves_grad.numel())
+    launch(
+        embed_backward_kernel,
+        len(parts),
+        *(key_grad, query_grad, times, query_times, frequencies, phases, live, parts),
+        *(times.numel(), query_times.numel()),
+        E=len(phases),
+    )
+    sum_parts(parts, waves_grad)
+
+
+def _row_tiles(times: Tensor, query_times: Tensor) -> int:
+    return ceil_div(times.numel(), ROWS.value) + ceil_div(query_times.numel(), ROWS.value)
+
+
+@triton.jit(do_not_specialize=["key_rows", "query_rows", "keys"])
+def embed_kernel(
+    times: tl.tensor,
+    query_times: tl.tensor,
+    frequencies: tl.tensor,
+    phases: tl.tensor,
+    mask: tl.tensor,
+    key_features: tl.tensor,
+    query_features: tl.tensor,
+    count_features: tl.tensor,
+    live: tl.tensor,
+    key_rows: tl.tensor,
+    query_rows: tl.tensor,
+    keys: tl.tensor,
+    E: tl.constexpr,
+    C: tl.constexpr,
+    MASK: tl.constexpr,
+) -> None:
+    """The first programs take the keys' times, the next the queries', and the rest count."""
+    job = tl.program_id(0).to(tl.int64)
+    key_jobs, query_jobs = (
+        tl.cdiv(key_rows.to(tl.int64), ROWS),
+        tl.cdiv(query_rows.to(tl.int64), ROWS),
+    )
+    if job < key_jobs:
+        step = job * ROWS + tl.arange(0, ROWS)
+        alive = live_steps(mask, step, step < key_rows, C, MASK)
+        tl.store(live + step, alive, step < key_rows)
+        _embed(times, step, step < key_rows, alive, frequencies, phases, key_features, E)
+    elif job < key_jobs + query_jobs:
+        row = (job - key_jobs) * ROWS + tl.arange(0, ROWS)
+        asked = row < query_rows
+        _embed(query_times, row, asked, asked, frequencies, phases, query_features, E)
+    elif count_features is not None:
+        STRIPS: tl.constexpr = (C + CHANNELS - 1) // CHANNELS
+        strip = job - key_jobs - query_jobs
+        b, c = strip // STRIPS, strip % STRIPS * CHANNELS + tl.arange(0, CHANNELS)
+        seen = tl.zeros([128, CHANNELS], tl.float32)
+        for first in range(0, keys, 128):
+            j = first + tl.arange(0, 128)
+            seen += observed_tile(mask, b * keys + j, j < keys, c, C, MASK).to(tl.float32)
+        count = tl.sum(seen, 0)
+        store(count_features + b * 2 * C + c, tl.minimum(count, 1.0), c < C)
+        store(count_features + b * 2 * C + C + c, tl.log(1 + count), c < C)
+
+
+@triton.jit
+def _angles(
+    time: tl.tensor, frequencies: tl.tensor, phases: tl.tensor, e: tl.tensor, E: tl.constexpr
+) -> tl.tensor:
+    slopes = tl.load(frequencies + e, e < E, 0.0)
+    return time[:, None] * slopes[None, :] + tl.load(phases + e, e < E, 0.0)[None, :]
+
+
+@triton.jit
+def _embed(
+    times: tl.tensor,
+    row: tl.tensor,
+    inside: tl.tensor,
+    alive: tl.tensor,
+    frequencies: tl.tensor,
+    phases: tl.tensor,
+    features: tl.tensor,
+    E: tl.constexpr,
+) -> None:
+    time = tl.load(times + row, alive, 0.0)
+    for first in range(0, E, WAVES):
+        e = first + tl.arange(0, WAVES)
+        angles = _angles(time, frequencies, phases, e, E)
+        found = tl.where(alive[:, None], tl.where((e == 0)[None, :], angles, tl.sin(angles)), 0.0)
+        store(features + row[:, None] * E + e[None, :], found, inside[:, None] & (e < E)[None, :])
+
+
+@triton.jit(do_not_specialize=["key_rows", "query_rows"])
+def embed_backward_kernel(
+    key_grad: tl.tensor,
+    query_grad: tl.tensor,
+    times: tl.tensor,
+    query_times: tl.tensor,
+    frequencies: tl.tensor,
+    phases: tl.tensor,
+    live: tl.tensor,
+    parts: tl.tensor,
+    key_rows: tl.tensor,
+    query_rows: tl.tensor,
+    E: tl.constexpr,
+) -> None:
+    """Each program leaves its share of the frequencies' and the phases' gradients, [2, E]."""
+    job, key_jobs = tl.program_id(0).to(tl.int64), tl.cdiv(key_rows.to(tl.int64), ROWS)
+    part = parts + job * 2 * E
+    if job < key_jobs:
+        step = job * ROWS + tl.arange(0, ROWS)
+        alive = tl.load(live + step, step < key_rows, 0) != 0
+        _differentiate(key_grad, times, step, alive, frequencies, phases, part, E)
+    else:
+        row = (job - key_jobs) * ROWS + tl.arange(0, ROWS)
+        _differentiate(query_grad, query_times, row, row < query_rows, frequencies, phases, part, E)
+
+
+@triton.jit
+def _differentiate(
+    grad: tl.tensor,
+    times: tl.tensor,
+    row: tl.tensor,
+    alive: tl.tensor,
+    frequencies: tl.tensor,
+    phases: tl.tensor,
+    part: tl.tensor,
+    E: tl.constexpr,
+) -> None:
+    time = tl.load(times + row, alive, 0.0)
+    for first in range(0, E, WAVES):
+        e = first + tl.arange(0, WAVES)
+        slope = tl.where((e == 0)[None, :], 1.0, tl.cos(_angles(time, frequencies, phases, e, E)))
+        found = tl.load(
+            grad + row[:, None] * E + e[None, :], alive[:, None] & (e < E)[None, :], 0.0
+        )
+        for_angles = found.to(tl.float32) * slope
+        tl.store(part + e, tl.sum(for_angles * time[:, None], 0), e < E)
+        tl.store(part + E + e, tl.sum(for_angles, 0), e < E)
