@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.ops.gate.gating import Gating
+from fusemoe_kernels.ops.gate.gating import Gating, softmax_over_all
 from fusemoe_kernels.runtime.autograd import no_autocast, sum_dtype
 
 
@@ -44,8 +44,8 @@ def topk_select(
     real = real[..., None] != 0
     logits = torch.where(real, logits, 0)
     noisy = logits if noise is None else logits + torch.where(real, noise, 0)
-    indices = noisy.argsort(dim=-1, descending=True, stable=True)[..., :k]
-    if (normalize or ("all" if k == 1 else "topk")) == "all":
+    indices = _ranked(noisy)[..., :k]
+    if softmax_over_all(normalize, k):
         weights = noisy.softmax(-1).gather(-1, indices)
     else:
         weights = noisy.gather(-1, indices).softmax(-1)
@@ -64,6 +64,9 @@ def balance_loss(
     weights, indices, logits = (x.reshape(groups, -1, x.shape[-1]) for x in gating)
     k, experts = indices.shape[-1], logits.shape[-1]
     real = indices[..., :1] >= 0  # [G, T, 1]
+    dtype = sum_dtype(weights, logits, noise, noise_scale)
+    weights = torch.where(indices >= 0, weights.to(dtype), 0)
+    logits = torch.where(real, logits.to(dtype), 0)
     tokens = real.sum(1)
     chosen = indices[..., None] == torch.arange(experts, device=logits.device)  # [G, T, k, E]
     load = chosen.sum((1, 2)).to(logits.dtype)
@@ -73,7 +76,7 @@ def balance_loss(
         if noise is not None and noise_scale is not None and k < experts:
             noisy = logits + torch.where(real, noise.reshape(logits.shape), 0)
             scale = torch.where(real, noise_scale.reshape(logits.shape), 1)
-            last_in, first_out = noisy.topk(k + 1).values[..., k - 1 :].split(1, -1)
+            last_in, first_out = noisy.gather(-1, _ranked(noisy)[..., k - 1 : k + 1]).split(1, -1)
             margin = (logits - torch.where(noisy > first_out, first_out, last_in)) / scale
             load = (0.5 * (1 + torch.erf(margin / math.sqrt(2))) * real).sum(1)
         losses = _squared_variation((chosen * weights[..., None]).sum((1, 2)))
@@ -88,6 +91,11 @@ def balance_loss(
         present = (tokens > 0).sum().clamp_min(1)
         losses = _entropy(usage).sum() / present - _entropy(usage.sum(0) / present)
     return coef * losses.sum()
+
+
+def _ranked(values: Tensor) -> Tensor:
+    """The indices along the last axis, best first. A tie goes to the lower one."""
+    return values.argsort(dim=-1, descending=True, stable=True)
 
 
 def _logits(x: Tensor, centroids: Tensor, kind: str) -> Tensor:

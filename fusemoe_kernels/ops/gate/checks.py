@@ -1,0 +1,90 @@
+"""The argument checks of the gate operations."""
+
+from torch import Tensor
+
+from fusemoe_kernels.ops.gate.gating import GATES, LOSSES, MAX_EXPERTS, Gating
+from fusemoe_kernels.runtime.checks import (
+    INTEGERS,
+    check_choice,
+    check_int,
+    check_number,
+    check_positive,
+    check_same,
+    check_same_device,
+    check_tensor,
+)
+
+
+def check_gate(x: Tensor, centroids: Tensor, kind: str, temperature: float) -> None:
+    grouped = isinstance(centroids, Tensor) and centroids.ndim == 3
+    check_tensor("x", x, "G, ..., D" if grouped else "..., D")
+    check_tensor("centroids", centroids, "G, E, D" if grouped else "E, D")
+    check_same("width", "x", x.shape[-1], "centroids", centroids.shape[-1])
+    if grouped:
+        check_same("number of routers", "x", x.shape[0], "centroids", centroids.shape[0])
+    check_same("device", "centroids", centroids.device, "x", x.device)
+    check_int("the number of experts in centroids", centroids.shape[-2], 1, MAX_EXPERTS)
+    check_choice("kind", kind, GATES)
+    check_positive("temperature", temperature)
+
+
+def check_logits(name: str, logits: Tensor) -> None:
+    check_tensor(name, logits, "..., E")
+    check_int(f"the number of experts in {name}", logits.shape[-1], 1, MAX_EXPERTS)
+
+
+def check_selection(
+    name: str,
+    tokens: Tensor,
+    experts: int,
+    k: int,
+    noise: Tensor | None,
+    normalize: str | None,
+    token_mask: Tensor | None,
+) -> None:
+    """What both gates take. `tokens` is the argument `name`, with a row for each token."""
+    check_int("k", k, 1, experts)
+    check_choice("normalize", normalize, (None, "topk", "all"))
+    if noise is not None:
+        check_tensor("noise", noise, "..., E")
+        check_same("shape", "noise", noise.shape, "the logits", (*tokens.shape[:-1], experts))
+        check_same("device", "noise", noise.device, name, tokens.device)
+    if token_mask is not None:
+        check_tensor("token_mask", token_mask, "...", None)
+        check_same("token axes", "token_mask", token_mask.shape, name, tokens.shape[:-1])
+        check_same("device", "token_mask", token_mask.device, name, tokens.device)
+
+
+def check_balance(
+    gating: Gating,
+    kind: str,
+    groups: int,
+    coef: float,
+    noise: Tensor | None,
+    noise_scale: Tensor | None,
+) -> None:
+    if not isinstance(gating, tuple) or len(gating) != 3:
+        raise TypeError(f"gating must be a Gating, got {type(gating).__name__}")
+    weights, indices, logits = gating
+    check_tensor("gating.weights", weights, "..., k")
+    check_tensor("gating.indices", indices, "..., k", INTEGERS)
+    check_logits("gating.logits", logits)
+    check_same("shape", "gating.weights", weights.shape, "gating.indices", indices.shape)
+    leading = logits.shape[:-1]
+    check_same("token axes", "gating.indices", indices.shape[:-1], "gating.logits", leading)
+    check_int("the number of choices in gating.indices", indices.shape[-1], 1, logits.shape[-1])
+    check_choice("kind", kind, LOSSES)
+    check_number("coef", coef)
+    check_int("groups", groups, 1)
+    tokens = logits.numel() // logits.shape[-1]
+    if tokens % groups:
+        raise ValueError(f"groups must divide the {tokens} tokens of gating, got {groups}")
+    for name, tensor in (("noise", noise), ("noise_scale", noise_scale)):
+        if tensor is not None:
+            check_tensor(name, tensor, "..., E")
+            check_same("shape", name, tensor.shape, "gating.logits", logits.shape)
+    if (noise is None) != (noise_scale is None):
+        raise ValueError("noise and noise_scale must be given together, got only one of them")
+    check_same_device(
+        logits=logits, weights=weights, indices=indices, noise=noise, noise_scale=noise_scale
+    )
