@@ -237,7 +237,14 @@ class _Select(torch.autograd.Function):
         scores_grad = None
         if ctx.needs_input_grad[1]:
             scores_grad = kernels.select_backward(
-                ctx.backend, weights, indices, logits, noise, weights_grad, logits_grad, ctx.over_all
+                ctx.backend,
+                weights,
+                indices,
+                logits,
+                noise,
+                weights_grad,
+                logits_grad,
+                ctx.over_all,
             ).to(ctx.dtype)
         noise_grad = _noise_grad(ctx, choice, weights_grad) if ctx.needs_input_grad[2] else None
         return None, scores_grad, noise_grad, None, None, None

@@ -44,7 +44,7 @@ def topk_select(
     real = real[..., None] != 0
     logits = torch.where(real, logits, 0)
     noisy = logits if noise is None else logits + torch.where(real, noise, 0)
-    indices = _ranked(noisy)[..., :k]
+    indices = best_first(noisy)[..., :k]
     if softmax_over_all(normalize, k):
         weights = noisy.softmax(-1).gather(-1, indices)
     else:
@@ -76,7 +76,9 @@ def balance_loss(
         if noise is not None and noise_scale is not None and k < experts:
             noisy = logits + torch.where(real, noise.reshape(logits.shape), 0)
             scale = torch.where(real, noise_scale.reshape(logits.shape), 1)
-            last_in, first_out = noisy.gather(-1, _ranked(noisy)[..., k - 1 : k + 1]).split(1, -1)
+            last_in, first_out = noisy.gather(-1, best_first(noisy)[..., k - 1 : k + 1]).split(
+                1, -1
+            )
             margin = (logits - torch.where(noisy > first_out, first_out, last_in)) / scale
             load = (0.5 * (1 + torch.erf(margin / math.sqrt(2))) * real).sum(1)
         losses = _squared_variation((chosen * weights[..., None]).sum((1, 2)))
@@ -93,7 +95,7 @@ def balance_loss(
     return coef * losses.sum()
 
 
-def _ranked(values: Tensor) -> Tensor:
+def best_first(values: Tensor) -> Tensor:
     """The indices along the last axis, best first. A tie goes to the lower one."""
     return values.argsort(dim=-1, descending=True, stable=True)
 

@@ -1,0 +1,195 @@
+"""Each pair's sum over the width: a dot product, or a squared or Manhattan distance.
+
+`x_rows` [BT, 1] and `centroid_rows` [BE, 1] point at the rows' first columns, and the steps are
+the strides from column to column.
+"""
+
+import triton
+import triton.language as tl
+
+from fusemoe_kernels.ops.gate.gpu.select import (
+    LAPLACE_L1,
+    SOFTMAX,
+    load_float,
+    store_choices,
+    unmasked,
+)
+from fusemoe_kernels.runtime.triton_math import dot
+
+_RUN = tl.constexpr(8)  # columns that one thread loads together and adds up by itself
+
+
+@triton.jit
+def _direct_sums(
+    x_rows: tl.tensor,
+    centroid_rows: tl.tensor,
+    real: tl.tensor,
+    known: tl.tensor,
+    x_step: int,
+    centroid_step: int,
+    start: int,
+    end: int,
+    GATE: tl.constexpr,
+    BD: tl.constexpr,
+) -> tl.tensor:
+    """Term by term. Threads exchange their sums only after the loop."""
+    runs = tl.arange(0, BD // _RUN)[None, :, None] * _RUN + tl.arange(0, _RUN)[None, None, :]
+    sums = tl.zeros((centroid_rows.shape[0], x_rows.shape[0], BD // _RUN), tl.float32)
+    for first in range(start, end, BD):
+        d = (first + runs).to(tl.int64)
+        x = load_float(x_rows[:, :, None] + d * x_step, real[:, :, None] & (d < end))
+        centroids = load_float(
+            centroid_rows[:, :, None] + d * centroid_step, known[:, :, None] & (d < end)
+        )
+        if GATE == SOFTMAX:
+            terms = x[None, :, :, :] * centroids[:, None, :, :]
+        else:
+            differences = x[None, :, :, :] - centroids[:, None, :, :]
+            terms = tl.abs(differences) if GATE == LAPLACE_L1 else differences * differences
+        sums += tl.sum(terms, 3)
+    return tl.trans(tl.sum(sums, 2))
+
+
+@triton.jit
+def _expanded_sums(
+    x_rows: tl.tensor,
+    centroid_rows: tl.tensor,
+    real: tl.tensor,
+    known: tl.tensor,
+    x_step: int,
+    centroid_step: int,
+    start: int,
+    end: int,
+    GATE: tl.constexpr,
+    BD: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """On tensor cores, as |x|^2 + |c|^2 - 2 x.c. Also which pairs lost their digits that way."""
+    products = tl.zeros((x_rows.shape[0], centroid_rows.shape[0]), tl.float32)
+    x_squares = tl.zeros((x_rows.shape[0], BD // _RUN), tl.float32)
+    centroid_squares = tl.zeros((centroid_rows.shape[0], BD // _RUN), tl.float32)
+    for first in range(start, end, BD):
+        d = (first + tl.arange(0, BD)[None, :]).to(tl.int64)
+        x = tl.load(x_rows + d * x_step, real & (d < end), other=0.0)
+        centroids = tl.load(centroid_rows + d * centroid_step, known & (d < end), other=0.0)
+        if x.dtype == centroids.dtype:
+            products = dot(x, tl.trans(centroids), products, "tf32x3")
+        else:
+            products = dot(x.to(tl.float32), tl.trans(centroids.to(tl.float32)), products, "tf32x3")
+        x_squares += _squares_of_runs(x)
+        centroid_squares += _squares_of_runs(centroids)
+
+    if GATE == SOFTMAX:
+        sums, lost = products, products != products
+    else:
+        norms = tl.sum(x_squares, 1)[:, None] + tl.sum(centroid_squares, 1)[None, :]
+        sums = norms - 2 * products
+        # float32 tokens may lose one bit to the subtraction, and 16-bit ones three.
+        least = norms * (0.5 if x_rows.dtype.element_ty == tl.float32 else 0.125)
+        lost = ~(sums > least)
+    return sums, lost & real & tl.trans(known)
+
+
+@triton.jit
+def _squares_of_runs(tile: tl.tensor) -> tl.tensor:
+    runs = tl.reshape(tile.to(tl.float32), (tile.shape[0], tile.shape[1] // _RUN, _RUN))
+    return tl.sum(runs * runs, 2)
+
+
+@triton.jit
+def _recompute(
+    sums: tl.tensor,
+    lost: tl.tensor,
+    x_rows: tl.tensor,
+    first_centroid: tl.tensor,
+    centroid_stride: int,
+    x_step: int,
+    centroid_step: int,
+    start: int,
+    end: int,
+    GATE: tl.constexpr,
+) -> tl.tensor:
+    """Redo the lost pairs term by term. In each round, every token redoes one of its own."""
+    BE: tl.constexpr = sums.shape[1]
+    places = tl.arange(0, BE)[None, :]
+    waiting = tl.where(lost, places, BE)
+    for _ in range(tl.max(tl.sum(lost.to(tl.int32), 1))):
+        place = tl.min(waiting, 1, keep_dims=True)
+        centroid_rows = first_centroid + place.to(tl.int64) * centroid_stride
+        terms = tl.zeros((sums.shape[0], 32), tl.float32)
+        for first in range(start, end, 32):
+            d = (first + tl.arange(0, 32)[None, :]).to(tl.int64)
+            x = load_float(x_rows + d * x_step, (place < BE) & (d < end))
+            centroid = load_float(centroid_rows + d * centroid_step, (place < BE) & (d < end))
+            terms += x * centroid if GATE == SOFTMAX else (x - centroid) * (x - centroid)
+        sums = tl.where(places == place, tl.sum(terms, 1, keep_dims=True), sums)
+        waiting = tl.where(places == place, BE, waiting)
+    return sums
+
+
+@triton.jit(do_not_specialize=["groups", "tokens", "splits"])
+def gate_kernel(
+    x: tl.tensor,
+    centroids: tl.tensor,
+    noise: tl.tensor,
+    token_mask: tl.tensor,
+    weights: tl.tensor,
+    indices: tl.tensor,
+    logits: tl.tensor,
+    partials: tl.tensor,  # [splits, G * T, E], or None if one program has all of a token's sums
+    x_group_stride: int,
+    x_stride: int,
+    x_step: int,
+    centroid_group_stride: int,
+    centroid_stride: int,
+    centroid_step: int,
+    groups: int,
+    tokens: int,
+    splits: int,
+    split_width: int,
+    width: int,
+    experts: int,
+    temperature: float,
+    GATE: tl.constexpr,
+    K: tl.constexpr,
+    OVER_ALL: tl.constexpr,
+    EXPANDED: tl.constexpr,
+    BT: tl.constexpr,
+    BE: tl.constexpr,
+    BD: tl.constexpr,
+) -> None:
+    program, panels, blocks = tl.program_id(0), tl.cdiv(experts, BE), tl.cdiv(tokens, BT)
+    first_expert, split = program % panels * BE, program // panels % splits
+    block = program // panels // splits
+    group = (block // blocks).to(tl.int64)
+    t = (block % blocks).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
+    rows, live = group * tokens + t, t < tokens
+    real = unmasked(token_mask, rows, live)
+
+    places = tl.arange(0, BE)[:, None]
+    known = first_expert + places < experts
+    x_rows = x + group * x_group_stride + t * x_stride
+    centroids += group * centroid_group_stride + first_expert.to(tl.int64) * centroid_stride
+    centroid_rows = centroids + places.to(tl.int64) * centroid_stride
+    start = split * split_width
+    end = tl.minimum(start + split_width, width)
+    if EXPANDED:
+        sums, lost = _expanded_sums(
+            x_rows, centroid_rows, real, known, x_step, centroid_step, start, end, GATE, BD
+        )
+        sums = _recompute(
+            sums, lost, x_rows, centroids, centroid_stride, x_step, centroid_step, start, end, GATE
+        )
+    else:
+        sums = _direct_sums(
+            x_rows, centroid_rows, real, known, x_step, centroid_step, start, end, GATE, BD
+        )
+
+    e = first_expert + tl.arange(0, BE)[None, :]
+    if partials is None:
+        store_choices(
+            sums, noise, weights, indices, logits, rows, live, real, e, experts, temperature,
+            GATE, K, OVER_ALL,
+        )  # fmt: skip
+    else:
+        at = (split.to(tl.int64) * groups * tokens + rows) * experts + e
+        tl.store(partials + at, sums, live & (e < experts))
