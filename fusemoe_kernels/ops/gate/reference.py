@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusemoe_kernels.ops.gate.gating import Gating, softmax_over_all
+from fusemoe_kernels.ops.routing.reference import best_first
 from fusemoe_kernels.runtime.autograd import no_autocast, sum_dtype
 
 
@@ -93,11 +94,6 @@ def balance_loss(
         present = (tokens > 0).sum().clamp_min(1)
         losses = _entropy(usage).sum() / present - _entropy(usage.sum(0) / present)
     return coef * losses.sum()
-
-
-def best_first(values: Tensor) -> Tensor:
-    """The indices along the last axis, best first. A tie goes to the lower one."""
-    return values.argsort(dim=-1, descending=True, stable=True)
 
 
 def _logits(x: Tensor, centroids: Tensor, kind: str) -> Tensor:

@@ -109,7 +109,7 @@ def gradients_kernel(
             at = own * centroid_stride + d * centroid_step
             panel = load_float(centroids + at, (own < experts) & (d < width))
 
-            if GATE == SOFTMAX or GATE == LAPLACE_L1:  # noqa: PLR1714, SIM109
+            if GATE == SOFTMAX or GATE == LAPLACE_L1:  # noqa: SIM109
                 by_pairs: tl.constexpr = GATE == LAPLACE_L1
             else:
                 by_pairs = _any_near(factors, -values * temperature, panel, tiles, GATE)

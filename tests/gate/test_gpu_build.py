@@ -1,0 +1,66 @@
+"""The Triton kernels, compiled for real cards: their resources, launches and compiles."""
+
+import pytest
+import torch
+
+import fusemoe_kernels as fk
+from tests.support.offline import assert_fits_shared_memory, compile_offline
+
+pytest.importorskip("triton")
+
+BF16, F32 = torch.bfloat16, torch.float32
+
+
+def step(tokens, width, experts, k, dtypes, kind="laplace", loss="cv2", noisy=False):
+    x = torch.empty(tokens, width, dtype=dtypes[0], requires_grad=True)
+    centroids = torch.empty(experts, width, dtype=dtypes[1], requires_grad=True)
+    noise = torch.empty(tokens, experts, requires_grad=True) if noisy else None
+    gating = fk.topk_gate(x, centroids, k, kind=kind, noise=noise)
+    if loss is None:
+        gating.weights.backward(torch.empty(tokens, k))
+    else:
+        fk.balance_loss(gating, loss, noise=noise, noise_scale=noise).backward()
+
+
+def small():
+    step(3072, 128, 16, 4, (BF16, BF16))
+
+
+def fifty_lengths():
+    for tokens in [1, 2, 16, 32, *range(35, 216, 4)]:
+        step(tokens, 128, 16, 4, (BF16, BF16))
+
+
+def main_tiles():
+    small()
+    step(3072, 128, 16, 4, (F32, F32), loss=None)
+    step(8192, 256, 64, 4, (BF16, F32), loss="switch")
+
+
+def other_tiles():
+    step(49152, 256, 8, 2, (BF16, BF16), "laplace_l1", None)
+    step(3072, 128, 16, 4, (BF16, F32), noisy=True)
+    step(32, 18432, 16, 4, (BF16, BF16), loss="entropy")
+    step(32768, 1024, 64, 4, (BF16, BF16), loss="cv")
+    step(4096, 256, 32, 1, (F32, F32), "gaussian", "usage")
+    step(4096, 37, 3, 2, (torch.float16, F32), "softmax", None)
+    step(64, 64, 4096, 2, (F32, F32), "laplace_l1", noisy=True)
+
+
+def test_a_small_step_takes_five_launches_and_new_lengths_few_compiles():
+    launches = compile_offline(fifty_lengths, [90])
+    assert len({found.variant for found in launches}) <= 6
+    assert [found.kernel for found in compile_offline(small, [90])] == [
+        "gate_kernel",
+        "sums_kernel",
+        "balance_backward_kernel",
+        "gradients_kernel",
+        "add_parts_kernel",
+    ]
+
+
+@pytest.mark.parametrize(
+    "scenario", [main_tiles, pytest.param(other_tiles, marks=pytest.mark.slow)]
+)
+def test_tiles_fit_every_card(scenario):
+    assert_fits_shared_memory(compile_offline(scenario))
