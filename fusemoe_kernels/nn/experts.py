@@ -134,7 +134,7 @@ class ExpertList(nn.ModuleList):
             shares = rows.view(len(self), capacity, x.shape[1]).unbind()
             y = torch.cat([expert(own) for expert, own in zip(self, shares, strict=True)])
             return combine(y, weights, plan)
-        sizes = F.pad(plan.offsets, (0, 1), value=plan.num_rows).diff().tolist()
+        sizes = torch.cat([plan.offsets.diff(), plan.num_rows - plan.offsets[-1:]]).tolist()
         *owned, _ = rows.split(sizes)
         y = torch.cat([expert(own) for expert, own in zip(self, owned, strict=True)])
         return combine(F.pad(y, (0, 0, 0, sizes[-1])), weights, plan)

@@ -222,7 +222,7 @@ class FuseMoE(nn.Module):
         for name, given in inputs.items():
             own = given[0].shape[0]
             check_same("batch size", f"inputs[{name!r}]", own, f"inputs[{first!r}]", like.shape[0])
-        encodings, present = [], []
+        encodings, absent = [], []
         for name, encoder in self.encoders.items():
             # An absent modality still runs, on nothing, so that its weights get gradients of 0.
             given = inputs[name] if name in inputs else self._nothing(name, like)
@@ -232,8 +232,9 @@ class FuseMoE(nn.Module):
                 raise type(error)(f"inputs[{name!r}]: {error}") from None
             encodings.append(tokens.transpose(0, 1).expand(self.num_queries, -1, -1))
             mask = torch.ones_like(given[0], dtype=torch.bool) if given[-1] is None else given[-1]
-            present.append(mask.bool() if mask.ndim == 1 else mask.flatten(1).bool().any(1))
-        return self.missing(torch.stack(encodings), torch.stack(present)[:, None])
+            hidden = mask.logical_not()  # `any` would not do: over no steps, it is True in ONNX
+            absent.append(hidden if mask.ndim == 1 else hidden.flatten(1).all(1))
+        return self.missing(torch.stack(encodings), ~torch.stack(absent)[:, None])
 
     def _nothing(self, name: str, like: Tensor) -> Sequence[Any]:
         batch, channels = like.shape[0], self.modalities[name]

@@ -79,10 +79,10 @@ def best_first(values: Tensor) -> Tensor:
         return values.detach().argsort(dim=-1, descending=True, stable=True)
     # The ONNX exporter has no stable sort, so a second sort puts each run of ties in order.
     ordered, indices = values.detach().sort(dim=-1, descending=True)
-    before, after = ordered[..., :-1], ordered[..., 1:]
-    steps = (before != after) & ~(before.isnan() & after.isnan())
-    runs = F.pad(steps.long(), (1, 0)).cumsum(-1)
-    return indices.gather(-1, (runs * values.shape[-1] + indices).argsort(dim=-1))
+    size = values.shape[-1]
+    before = ordered[..., (torch.arange(size, device=values.device) - 1).clamp_min(0)]
+    runs = ((ordered != before) & ~(ordered.isnan() & before.isnan())).long().cumsum(-1)
+    return indices.gather(-1, (runs * size + indices).argsort(dim=-1))
 
 
 def _admit(queue: Tensor, counts: Tensor, capacity: int | None) -> tuple[Tensor, Tensor]:
