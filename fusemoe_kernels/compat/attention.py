@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from fusemoe_kernels.ops.attention.functions import mtand_attention
+from fusemoe_kernels.ops.attention.functions import check_mask, mtand_attention
 from fusemoe_kernels.ops.attention.reference import observed_cells
 from fusemoe_kernels.runtime.autograd import autocast_dtype
 from fusemoe_kernels.runtime.checks import check_int, check_same, check_same_device, check_tensor
@@ -79,16 +79,11 @@ class ProjectedAttention(nn.Module):
 
 def _batch_mask(mask: Tensor, value: Tensor) -> Tensor:
     """The mask as bool [B, Lk, C or 1]. Like the originals, this takes one shared by the batch."""
-    check_tensor("mask", mask, "..., Lk", None)
-    check_same_device(value=value, mask=mask)
     batch, keys, channels = value.shape
-    cells = mask[..., None] if mask.ndim == 2 else mask
-    if cells.shape not in [(b, keys, c) for b in (batch, 1) for c in (channels, 1)]:
-        raise ValueError(
-            f"mask must have the shape of value, {list(value.shape)}, or that without its "
-            f"channels, got {list(mask.shape)}"
-        )
-    return cells.bool().expand(batch, -1, -1)
+    check_tensor("mask", mask, "B, Lk, ...", None)
+    check_mask(mask, 1 if mask.shape[0] == 1 else batch, keys, channels)
+    check_same_device(value=value, mask=mask)
+    return (mask[..., None] if mask.ndim == 2 else mask).bool().expand(batch, -1, -1)
 
 
 def _attend_through(

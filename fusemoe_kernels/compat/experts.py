@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusemoe_kernels.compat.state import SavedInPieces
+from fusemoe_kernels.nn.dropout import Dropout
 from fusemoe_kernels.ops.experts.functions import expert_ffn, grouped_linear
 from fusemoe_kernels.ops.routing.functions import dispatch
 from fusemoe_kernels.ops.routing.plan import RoutingPlan
@@ -93,7 +94,7 @@ class RowExperts(StackedExperts):
         check_number("dropout", dropout, 0, 1)
         super().__init__(shape, inputs, hidden, outputs)
         self.hidden_act = hidden_act
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, plan: RoutingPlan) -> Tensor:
         """[T, inputs] -> [rows, outputs]."""

@@ -52,6 +52,7 @@ def attention(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
 
 
 def mixture(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
+    new.experts.dropout = nn.Dropout(new.experts.dropout.p)  # the kind that the probe can mark
     joint = hasattr(new, "outer") or new.router_type == "joint"
     if joint:
         inputs = list(draw(32, new.input_size).tensor_split(new.num_modalities, 1))
