@@ -5,7 +5,7 @@
 
 #include "cpu/simd_math.h"
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 
 struct Activated {
   Vec value, slope;
@@ -75,4 +75,4 @@ void with_activation(Activation activation, Body&& body) {
   }
 }
 
-}  // namespace fk::FK_ISA
+}  // namespace fk::FK_ISA::experts

@@ -9,7 +9,7 @@
 #include <cpuid.h>
 #endif
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 
 struct Floats {
   static constexpr int kDepth = 1;
@@ -66,4 +66,4 @@ struct BFloat16Pairs {
 };
 #endif
 
-}  // namespace fk::FK_ISA
+}  // namespace fk::FK_ISA::experts

@@ -4,7 +4,7 @@
 #include <unistd.h>
 #endif
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 namespace {
 
 // Hands the whole pages of a large range back to the system, which reads them as zeros from then
@@ -103,4 +103,4 @@ void ExpertSums::finish() const {
   });
 }
 
-}  // namespace fk::FK_ISA
+}  // namespace fk::FK_ISA::experts

@@ -4,7 +4,7 @@
 #include "cpu/experts/layout.h"
 #include "cpu/experts/multiply.h"
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 
 class ExpertSums {
  public:
@@ -34,4 +34,4 @@ inline Result summing_to(const Matrix& target, const Tile& scratch) {
   return {scratch.shaped(target.rows, target.columns), false, target};
 }
 
-}  // namespace fk::FK_ISA
+}  // namespace fk::FK_ISA::experts

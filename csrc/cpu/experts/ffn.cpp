@@ -3,7 +3,7 @@
 #include "cpu/experts/multiply.h"
 #include "routing.h"
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 namespace {
 
 int64_t block_rows(In w2, int64_t width) {
@@ -162,4 +162,4 @@ void HiddenTile::differentiate(const Matrix& grad, const Matrix& group_sums) {
   });
 }
 
-}  // namespace fk::FK_ISA
+}  // namespace fk::FK_ISA::experts

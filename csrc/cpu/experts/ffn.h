@@ -9,7 +9,7 @@
 #include "cpu/experts/activation.h"
 #include "cpu/experts/layout.h"
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 
 // The gradient of a routing weight is added up from sums over this many hidden units.
 constexpr int64_t kUnitGroup = 64;
@@ -76,4 +76,4 @@ class HiddenTile {
   Range units_{};
 };
 
-}  // namespace fk::FK_ISA
+}  // namespace fk::FK_ISA::experts

@@ -6,7 +6,7 @@
 #include "cpu/experts/kernels.h"
 #include "cpu/routing/kernels.h"
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 namespace {
 
 struct Backward {
@@ -161,25 +161,22 @@ void Backward::staged() const {
 
 }  // namespace
 
+}  // namespace fk::FK_ISA::experts
+
+namespace fk::FK_ISA {
+
+using namespace experts;
+
 void ffn_backward(In grad, In x, In weights, In w1, In b1, In w2, In b2, In slots, In counts,
                   In offsets, In choices, In seed, In preactivations, double dropout_p,
                   const std::string& activation, Implied, Out x_grad, Out weights_grad, Out w1_grad,
                   Out b1_grad, Out w2_grad, Out b2_grad) {
   const Ffn ffn(x, weights, w1, b1, w2, slots, counts, offsets, choices, seed, dropout_p,
                 activation, grad.dtype);
-  const Backward pass{ffn,
-                      b2,
-                      slots,
-                      choices,
-                      ffn.gathered(grad),
-                      ffn.gathered(x),
-                      matrix_of(preactivations),
-                      x_grad,
-                      weights_grad,
-                      w1_grad,
-                      b1_grad,
-                      w2_grad,
-                      b2_grad};
+  const Matrix grad_rows = ffn.gathered(grad), x_rows = ffn.gathered(x),
+               saved = matrix_of(preactivations);
+  const Backward pass{ffn,    b2,           slots,   choices, grad_rows, x_rows, saved,
+                      x_grad, weights_grad, w1_grad, b1_grad, w2_grad,   b2_grad};
   std::fill_n(weights_grad.as<float>(), weights_grad.numel(), 0.f);  // for the dropped choices
   // At this length a segment's partial sums are smaller than its hidden layer would be.
   const std::vector<Segment> segments = ffn.layout.segments(2 * (ffn.width + ffn.out_width));

@@ -3,7 +3,7 @@
 #include "cpu/experts/kernels.h"
 #include "cpu/routing/kernels.h"
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 namespace {
 
 struct Forward {
@@ -58,6 +58,12 @@ struct Forward {
 };
 
 }  // namespace
+
+}  // namespace fk::FK_ISA::experts
+
+namespace fk::FK_ISA {
+
+using namespace experts;
 
 void ffn_forward(In x, In weights, In w1, In b1, In w2, In b2, In slots, In counts, In offsets,
                  In choices, In seed, double dropout_p, const std::string& activation, Implied,

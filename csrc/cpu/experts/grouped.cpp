@@ -3,7 +3,7 @@
 #include "cpu/experts/expert_sums.h"
 #include "cpu/experts/kernels.h"
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 namespace {
 
 constexpr int64_t kTileFloats = kTallBlock * 512;
@@ -70,6 +70,12 @@ void sum_gradients(const Layout& layout, const Matrix& grad, const Matrix& input
   weight_sums.finish();
   bias_sums.finish();
 }
+
+}  // namespace fk::FK_ISA::experts
+
+namespace fk::FK_ISA {
+
+using namespace experts;
 
 void grouped_product(In rows, In weight, In bias, In counts, In offsets, In, Implied, Out out) {
   const Layout layout(counts, offsets, rows.size[0], kTallBlock);

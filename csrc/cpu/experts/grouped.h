@@ -4,7 +4,7 @@
 #include "cpu/experts/layout.h"
 #include "cpu/experts/multiply.h"
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 
 // Each used row of `out` becomes that row of `a` times its expert's weight, plus the bias if any.
 void multiply_rows(const Layout& layout, Product product, const Matrix& a, In weight, In bias,
@@ -15,4 +15,4 @@ void multiply_rows(const Layout& layout, Product product, const Matrix& a, In we
 void sum_gradients(const Layout& layout, const Matrix& grad, const Matrix& input,
                    const float* bias_factors, Out weight_grad, Out bias_grad, DType dtype);
 
-}  // namespace fk::FK_ISA
+}  // namespace fk::FK_ISA::experts

@@ -2,7 +2,7 @@
 
 #include "cpu/experts/microkernels.h"
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 
 Layout::Layout(In counts, In offsets, int64_t rows, int64_t block_rows) : rows(rows) {
   if (counts.dtype != DType::kInt64 || offsets.dtype != DType::kInt64 ||
@@ -55,4 +55,4 @@ void Layout::zero_unused(const Matrix& out) const {
   });
 }
 
-}  // namespace fk::FK_ISA
+}  // namespace fk::FK_ISA::experts

@@ -5,7 +5,7 @@
 
 #include "cpu/experts/matrix.h"
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 
 // Short blocks keep their tiles in the L2 cache. Tall ones pack each weight less often.
 constexpr int64_t kShortBlock = 264, kTallBlock = 528;
@@ -66,4 +66,4 @@ std::vector<Piece> share_out(const std::vector<Owner>& owners, int64_t columns, 
   return pieces;
 }
 
-}  // namespace fk::FK_ISA
+}  // namespace fk::FK_ISA::experts

@@ -1,6 +1,6 @@
 #include "cpu/experts/matrix.h"
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 
 void copy(const Matrix& from, const Matrix& to) {
   with_float_type(from.dtype, [&](auto from_type) {
@@ -45,4 +45,4 @@ void add_rows(const Matrix& from, const float* factors, float* sum) {
   });
 }
 
-}  // namespace fk::FK_ISA
+}  // namespace fk::FK_ISA::experts

@@ -4,7 +4,7 @@
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 
 struct Range {
   int64_t first, count;
@@ -122,4 +122,4 @@ float dot(const Matrix& a, const Matrix& b);
 // Adds the rows of `from`, each times its factor if there are any, to the float32 row `sum`.
 void add_rows(const Matrix& from, const float* factors, float* sum);
 
-}  // namespace fk::FK_ISA
+}  // namespace fk::FK_ISA::experts

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "cpu/experts/arithmetic.h"
-#include "cpu/experts/shuffles.h"
+#include "cpu/shuffles.h"
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8, kTileColumns = kTileVectors * kLanes;
 
@@ -94,4 +94,4 @@ __attribute__((noinline)) void dot_products(const LeftWords& a, const T* b, int6
   }
 }
 
-}  // namespace fk::FK_ISA
+}  // namespace fk::FK_ISA::experts

@@ -2,7 +2,7 @@
 
 #include "cpu/experts/pack.h"
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 namespace {
 
 // A pass multiplies [kPassRows, kPassSteps] words by kRightWords, which stay in the L2 cache.
@@ -156,4 +156,4 @@ void multiply(Product product, const Matrix& a, const Matrix& b, const Result& r
   multiply_packed<Floats>(product, a, b, result);
 }
 
-}  // namespace fk::FK_ISA
+}  // namespace fk::FK_ISA::experts

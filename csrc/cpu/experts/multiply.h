@@ -3,7 +3,7 @@
 
 #include "cpu/experts/matrix.h"
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 
 // The three products of a Linear layer.
 enum class Product {
@@ -39,4 +39,4 @@ struct Result {
 // the bits stay the same however callers share out a result among threads.
 void multiply(Product product, const Matrix& a, const Matrix& b, const Result& result, DType dtype);
 
-}  // namespace fk::FK_ISA
+}  // namespace fk::FK_ISA::experts

@@ -4,7 +4,7 @@
 #include "cpu/experts/matrix.h"
 #include "cpu/experts/microkernels.h"
 
-namespace fk::FK_ISA {
+namespace fk::FK_ISA::experts {
 
 // For a matrix whose rows are summed over: calls put(step, first column, words).
 template <class Arithmetic, class Put>
@@ -88,4 +88,4 @@ void pack_right(const Matrix& b, bool transposed, float* words) {
   });
 }
 
-}  // namespace fk::FK_ISA
+}  // namespace fk::FK_ISA::experts

@@ -30,7 +30,7 @@ def grouped_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: Rout
     if backend == "reference":
         return reference.grouped_linear(rows, weight, bias, plan)
     return _GroupedLinear.apply(
-        rows, weight, bias, plan.counts, plan.offsets, plan.choices, backend, autocast_dtype(rows)
+        rows, weight, bias, plan.counts, plan.offsets, plan.choices, autocast_dtype(rows), backend
     )
 
 
@@ -74,42 +74,41 @@ def expert_ffn(
         plan.offsets,
         plan.choices,
         draw_seed(dropout_p, x.device),
-        backend,
         float(dropout_p),
         activation,
         autocast_dtype(x),
         keep,
+        backend,
     )
 
 
+# Both Functions take their operator's arguments, tensors first, and then the backend.
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *tensors, backend, dtype = arguments
+        *tensors, _, backend = arguments
         save(ctx, backend, *tensors)
-        return kernels.grouped_product(backend, *tensors, dtype)
+        return kernels.grouped_product(backend, *arguments[:-1])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad[:3]
-        grads = kernels.grouped_product_backward(ctx.backend, grad, *saved(ctx), wanted)
-        return _for_each_input(ctx, grads)
+        arguments = [*saved(ctx), ctx.needs_input_grad[:3]]
+        return _for_each_input(ctx, kernels.grouped_product_backward(ctx.backend, grad, *arguments))
 
 
 class _ExpertFFN(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *tensors, backend, dropout_p, activation, dtype, keep = arguments
-        ctx.options = dropout_p, activation
-        out, preactivations = kernels.ffn_forward(backend, *tensors, *ctx.options, dtype, keep)
+        *tensors, dropout_p, activation, _, keep, backend = arguments
+        out, preactivations = kernels.ffn_forward(backend, *arguments[:-1])
         save(ctx, backend, *tensors, preactivations if keep else None)
+        ctx.options = dropout_p, activation
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad[:6]
-        grads = kernels.ffn_backward(ctx.backend, grad, *saved(ctx), *ctx.options, wanted)
-        return _for_each_input(ctx, grads)
+        arguments = [*saved(ctx), *ctx.options, ctx.needs_input_grad[:6]]
+        return _for_each_input(ctx, kernels.ffn_backward(ctx.backend, grad, *arguments))
 
 
 def _for_each_input(ctx: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
