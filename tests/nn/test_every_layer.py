@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusemoe_kernels as fk
 from tests.nn.cases import CASES, step
+from tests.support.targets import TRITON, on_targets
 
 
 @pytest.fixture(params=CASES)
@@ -34,6 +35,32 @@ def test_kernels_agree_with_the_references(case):
     found = step(layer, inputs)
     with fk.use_backend("reference"):
         assert_close(found, step(layer, inputs), rtol=1e-4, atol=1e-5)
+
+
+@on_targets(TRITON)
+@pytest.mark.parametrize("name", ["disjoint", "hierarchical", "model"])
+def test_on_the_gpu_kernels(name, target):
+    layer = CASES[name].build().to(target.device)
+    inputs = tree_map_only(torch.Tensor, lambda x: x.to(target.device), CASES[name].inputs(3, 2))
+    found = step(layer, inputs)
+    with fk.use_backend("reference"):
+        assert_close(found, step(layer, inputs), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["everything", "joint", "hierarchical", "dense"])
+def test_gradients_match_finite_differences(name):
+    layer = CASES[name].build().double()
+    inputs = tree_map_only(
+        torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, CASES[name].inputs()
+    )
+    names, parameters = zip(*layer.named_parameters(), strict=True)
+
+    def call(*values):
+        torch.manual_seed(1)
+        given = dict(zip(names, values, strict=True))
+        return tuple(tree_leaves(torch.func.functional_call(layer, given, inputs)))
+
+    assert torch.autograd.gradcheck(call, parameters, fast_mode=True)
 
 
 def test_eval_mode_draws_no_random_numbers(case):

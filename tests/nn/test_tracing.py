@@ -36,6 +36,6 @@ def test_export_with_dynamic_batch_and_length(name):
         return {axis: torch.export.Dim.AUTO for axis, size in enumerate(x.shape) if size >= 9}
 
     program = torch.export.export(layer, inputs, dynamic_shapes=tree_map(dynamic, inputs)).module()
-    for sizes in ((7, 19), (3, 2)):
+    for sizes in ((7, 19), (3, 2), (1, 1)):
         inputs = CASES[name].inputs(*sizes)
         assert_close(program(*inputs), layer(*inputs), rtol=1e-4, atol=1e-5)
