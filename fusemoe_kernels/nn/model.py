@@ -238,6 +238,7 @@ class FuseMoE(nn.Module):
 
     def _nothing(self, name: str, like: Tensor) -> Sequence[Any]:
         batch, channels = like.shape[0], self.modalities[name]
+        like = like.new_empty(0, dtype=next(self.encoders[name].parameters()).dtype)
         if name in self.static:
             return like.new_zeros(batch, channels), like.new_zeros(batch, dtype=torch.bool)
         return like.new_zeros(batch, 0, channels), like.new_zeros(batch, 0), None

@@ -40,6 +40,11 @@ def test_every_way_of_missing_a_modality_agrees(name):
     assert grads["missing.embeddings"][list(model.modalities).index(name)].any()
 
 
+def test_static_values_of_another_dtype_may_come_alone():
+    model, (values, mask) = small_model(), stays()["age"]
+    assert_close(model({"age": (values.double(), mask)}), model({"age": (values, mask)}))
+
+
 def test_pooling_and_the_head():
     model, inputs, seen = small_model(pooling="max+mean+last"), stays(), []
     model.blocks[-1].register_forward_hook(lambda _, __, result: seen.append(result[0]))
