@@ -81,6 +81,8 @@ def each_tile_once():
 def every_variant():
     """Each tile with each dtype that reaches it, with swiglu, and with single tf32 products."""
     run_long_cases()
+    results(fk.expert_ffn, ffn_inputs(random_plan("cpu", 1, 1, 1), 1, 1, 1))
+    results(fk.expert_ffn, ffn_inputs(random_plan("cpu", 9, 4096, 3), 8, 8, 8, torch.float16))
     for tokens in 3, 200:
         plan = random_plan("cpu", tokens, 3, 2)
         for dtype in torch.bfloat16, torch.float32:

@@ -159,7 +159,8 @@ def test_large_products_cast_once_under_autocast_and_recompute_in_float32(
     target, kernels, monkeypatch
 ):
     monkeypatch.setattr(tiles, "SMALL_PRODUCT", 0)
-    plan = plan_with_counts(target.device, [250, 10])
+    monkeypatch.setattr(tiles, "CAST_ROWS", 32)
+    plan = plan_with_counts(target.device, [70, 10])
     assert_autocast_matches(fk.expert_ffn, ffn_inputs(plan, 32, 40, 24), torch.bfloat16)
     assert_matches_reference(fk.expert_ffn, **ffn_inputs(plan, 32, 40, 24))
     assert kernels == NARROW + GENERAL

@@ -5,8 +5,8 @@
     backward, narrow    narrow_backward, product (x), sum_parts
     backward, general   hidden_grad, weight_parts, product (x), sum_parts
 
-With few rows the general kernels take small tiles, and a split_product goes before any product
-whose inner dimension is long.
+With few rows the general kernels take small tiles. A split_product goes before a product whose
+inner dimension is long, if that product alone would leave multiprocessors idle.
 """
 
 import torch

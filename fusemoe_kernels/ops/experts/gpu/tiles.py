@@ -10,6 +10,7 @@ from fusemoe_kernels.ops.experts.gpu.groups import Groups
 from fusemoe_kernels.runtime.triton_launch import ceil_div, tile_size
 
 FEW_ROWS = 32  # an expert's share, up to which only the traffic of the weights counts
+CAST_ROWS = 256  # an expert's share, from which a 16-bit copy of float32 weights pays
 SMALL_PRODUCT = 2**30  # multiply-adds, up to which a launch costs more than a better kernel saves
 SHORTEST_SLICE = 1024  # of an inner dimension that is split
 
@@ -97,7 +98,7 @@ def is_small(groups: Groups, weight: Tensor) -> bool:
 
 def worth_casting(groups: Groups, weight: Tensor) -> bool:
     """Whether a 16-bit copy of float32 operands is read often enough to pay for itself."""
-    return groups.rows > 4 * FEW_ROWS * groups.experts and not is_small(groups, weight)
+    return groups.rows > CAST_ROWS * groups.experts and not is_small(groups, weight)
 
 
 def grouped_tile(job: str, groups: Groups, *operands: Tensor) -> Tile:
