@@ -72,7 +72,12 @@ def test_no_synchronisation_on_a_gpu(kind):
     assert_close(found, expected, 0)
 
 
-@pytest.mark.parametrize("kind", ["attention", "disjoint", "hierarchical", "separated", "encoder"])
+SLOW_TO_TRACE = ["attention", "hierarchical", "separated", "encoder"]
+
+
+@pytest.mark.parametrize(
+    "kind", ["disjoint", *(pytest.param(kind, marks=pytest.mark.slow) for kind in SLOW_TO_TRACE)]
+)
 def test_one_graph_serves_every_batch_size(kind):
     torch.compiler.reset()
     layer = randomize_routers(make(kind))

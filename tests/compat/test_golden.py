@@ -8,6 +8,14 @@ from tests.compat.cases import ORIGINALS, STAND_INS, golden, gradients_by_key, m
 from tests.support.targets import CPU, REFERENCE, TRITON, on_targets
 
 ENCODER = "tutorial/IrregularTimeEncoder/padded"
+# The kernels that must have run on the target's backend, in the backward pass.
+KERNELS = {
+    "multiTimeAttention": {"attend_backward"},
+    "MoE": {"gate_backward", "grouped_product_backward"},
+    "HierarchicalMoE": {"gate_backward", "grouped_product_backward"},
+    "LaplaceGating": {"gate_backward"},
+    "SeparatedRouterMoELayer": {"gate_backward", "select_backward", "ffn_backward"},
+}
 
 
 def build(name, families):
@@ -48,7 +56,7 @@ def noise_from_the_cpu(monkeypatch):
 
 @on_targets(REFERENCE + CPU + TRITON)
 @pytest.mark.parametrize("name", [name for name in golden() if name != ENCODER])
-def test_stand_in(name, target, request):
+def test_stand_in(name, target, launches, request):
     layer = build(name, STAND_INS)
     if "Hierarchical" in name:
         with pytest.warns(UserWarning, match="no permod, disjoint or hierarchical routers"):
@@ -58,6 +66,10 @@ def test_stand_in(name, target, request):
     if target.device != "cpu":
         request.getfixturevalue("noise_from_the_cpu")
     check(layer, golden()[name], target.device)
+    if target.backend != "reference":
+        ran = {kernel for kernel, backend in launches if backend == target.backend}
+        assert ran >= KERNELS[name.split("/")[1]]
+        assert ("balance_backward" in ran) == name.endswith("_noisy")
 
 
 def test_the_encoder_which_needs_no_kernel_of_ours():
