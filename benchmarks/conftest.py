@@ -18,13 +18,21 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.result_rows = []
+    config.result_rows, config.growth = [], {}
 
 
 def pytest_generate_tests(metafunc):
     seed, count = map(metafunc.config.getoption, ("sweep", "cases"))
     entries = catalog.named_workloads() if seed is None else catalog.sweep(seed, count)
-    metafunc.parametrize("entry", entries, ids=str)
+    if "entry" in metafunc.fixturenames:
+        metafunc.parametrize("entry", entries, ids=str)
+
+
+def pytest_collection_modifyitems(config, items):
+    """The scaling cases come last, and are no part of a sweep."""
+    races = [item for item in items if "entry" in item.fixturenames]
+    others = [item for item in items if item not in races]
+    items[:] = races + others if config.getoption("sweep") is None else races
 
 
 def pytest_runtest_setup(item):
@@ -34,11 +42,13 @@ def pytest_runtest_setup(item):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if not config.result_rows:
-        return
-    terminalreporter.section("against the fastest rival")
-    terminalreporter.line(results.table(results.races(config.result_rows)))
-    if config.getoption("record"):
-        terminalreporter.line(
-            f"recorded in {results.record(config.result_rows, config.getoption('sweep'))}"
-        )
+    if config.result_rows:
+        terminalreporter.section("against the fastest rival")
+        terminalreporter.line(results.table(results.races(config.result_rows)))
+        if config.getoption("record"):
+            results.record(config.result_rows, config.getoption("sweep"))
+    if config.growth:
+        terminalreporter.section("ten times the size")
+        terminalreporter.line(results.growth_table(config.growth))
+        if config.getoption("record"):
+            results.record_growth(config.growth)

@@ -35,13 +35,21 @@ def races(rows):
     return [Race(ours, rivals) for ours, *rivals in cases.values()]
 
 
-def record(rows, seed):
-    """Replace these cases in this machine's file, and keep its other cases."""
+def _machine_folder():
     about = machine.describe()
     folder = FOLDER / re.sub(r"\W+", "-", about["hardware"].lower())
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "machine.json").write_text(json.dumps(about, indent=2) + "\n")
-    path = folder / ("workloads.csv" if seed is None else f"sweep-{seed}.csv")
+    return folder
+
+
+def record_growth(growth):
+    (_machine_folder() / "growth.json").write_text(json.dumps(growth, indent=2) + "\n")
+
+
+def record(rows, seed):
+    """Replace these cases in this machine's file, and keep its other cases."""
+    path = _machine_folder() / ("workloads.csv" if seed is None else f"sweep-{seed}.csv")
     measured = {_case_of(row) for row in rows}
     kept = [row for row in load(path) if _case_of(row) not in measured] if path.exists() else []
     with path.open("w", newline="") as file:
@@ -49,7 +57,6 @@ def record(rows, seed):
         writer.writeheader()
         for row in kept + rows:
             writer.writerow(row | {name: row[name] and f"{row[name]:.5g}" for name in FIGURES})
-    return path
 
 
 def load(path):
@@ -61,15 +68,33 @@ def load(path):
 
 
 def table(all_races, columns=CASE):
-    """Markdown, aligned so that it also reads well in a terminal."""
-    lines = [_line(race, columns) for race in all_races]
+    speedups = [race.speedup() for race in all_races]
+    summary = (
+        f"Geometric mean {statistics.geometric_mean(speedups):.1f}x, worst {min(speedups):.2f}x."
+    )
+    return _markdown([_line(race, columns) for race in all_races]) + "\n\n" + summary
+
+
+def growth_table(growth):
+    return _markdown(
+        [
+            {
+                "what grows": name,
+                "from": f"{row['from']:,}",
+                "time": f"{row['time']}x",
+                "peak memory": f"{row['memory']}x",
+            }
+            for name, row in growth.items()
+        ]
+    )
+
+
+def _markdown(lines):
+    """Aligned, so that it also reads well in a terminal."""
     header = list(lines[0])
     cells = [header, ["---"] * len(header), *(list(line.values()) for line in lines)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    text = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells]
-    speedups = [race.speedup() for race in all_races]
-    mean = statistics.geometric_mean(speedups)
-    return "\n".join([*text, "", f"Geometric mean {mean:.1f}x, worst {min(speedups):.2f}x."])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
 
 
 def _line(race, columns):

@@ -1,4 +1,4 @@
-"""The one benchmark: check a case, then time our side and its rivals in turns."""
+"""Check a case, then time our side and its rivals in turns."""
 
 import itertools
 

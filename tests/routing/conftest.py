@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tests.routing.emulated_cuda import emulate_cuda
+from tests.support.emulated_cuda import emulate_cuda
 from tests.support.targets import HAS_GPU
 
 

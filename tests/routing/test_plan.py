@@ -108,7 +108,7 @@ def test_an_index_out_of_range_is_named(backend, index):
 def test_an_index_out_of_range_trips_the_cuda_assertion():
     script = (
         "import pytest, torch, fusemoe_kernels as fk\n"
-        "from tests.routing.emulated_cuda import emulate_cuda\n"
+        "from tests.support.emulated_cuda import emulate_cuda\n"
         "gpu = torch.cuda.is_available() or not emulate_cuda(pytest.MonkeyPatch())\n"
         "fk.route(torch.tensor([[0], [4]], device='cuda' if gpu else 'cpu'), 4).slots.cpu()"
     )

@@ -1,0 +1,40 @@
+"""What ten times the tokens, keys or channels cost, on data larger than the caches."""
+
+import pytest
+import torch
+
+from benchmarks import machine
+from benchmarks.cases import attention, moe
+from benchmarks.catalog import MAIN_DTYPE
+from benchmarks.measure import Runner
+
+# what grows: (builder, the smaller shape, the axis that grows)
+GROWTH = {
+    "attention, keys": (attention.attention, (64, 4, 48, 1600, 16, 60, 0.6), 3),
+    "attention, channels": (attention.attention, (128, 4, 128, 400, 16, 100, 0.6), 5),
+    "gate, tokens": (moe.gate, (70_000, 128, 0, 16, 4), 0),
+    "routing, tokens": (moe.routing, (40_000, 256, 0, 16, 2), 0),
+    "experts, tokens": (moe.experts, (70_000, 128, 256, 16, 2), 0),
+}
+
+
+@pytest.mark.parametrize("name", GROWTH, ids=lambda name: name.replace(", ", "-"))
+def test_scaling(name, request):
+    build, shape, axis = GROWTH[name]
+    costs = []
+    for factor in (1, 10):
+        torch.manual_seed(0)
+        grown = (*shape[:axis], shape[axis] * factor, *shape[axis + 1 :])
+        runner = Runner(build(grown, MAIN_DTYPE, machine.DEVICE).ours, True, False, machine.DEVICE)
+        outputs, grads = runner()
+        assert all(x.isfinite().all() for x in (*outputs, *grads))
+        del outputs, grads
+        for _ in range(4):
+            runner.sample()
+        costs.append((runner.gpu_seconds() or runner.seconds, runner.peak_bytes()))
+    (time, memory), (grown_time, grown_memory) = costs
+    request.config.growth[name] = {
+        "from": shape[axis],
+        "time": round(grown_time / time, 1),
+        "memory": memory and round(grown_memory / memory, 1),
+    }

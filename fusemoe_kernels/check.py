@@ -1,0 +1,143 @@
+"""`fusemoe-kernels check`: which backend serves each operation, and whether it is right."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import fusemoe_kernels as fk
+from fusemoe_kernels.accuracy import TOLERANCES, Comparison, compare
+from fusemoe_kernels.ops.attention.kernels import ATTENTION
+from fusemoe_kernels.ops.experts.kernels import EXPERTS
+from fusemoe_kernels.ops.gate.kernels import GATE
+from fusemoe_kernels.ops.routing.kernels import ROUTING
+from fusemoe_kernels.runtime.availability import native_module
+from fusemoe_kernels.runtime.backend import explain_backend
+
+OPERATIONS = {
+    ATTENTION: "mtand_attention",
+    GATE: "topk_gate, topk_select, balance_loss",
+    ROUTING: "route, dispatch, combine, combine_log_mixture",
+    EXPERTS: "expert_ffn, grouped_linear",
+}
+TOKENS, WIDTH, HIDDEN, NUM_EXPERTS, TOP_K = 70, 37, 41, 6, 2
+
+
+class Probe(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+    inputs: dict[str, Any]
+
+
+def run(device: str | None = None) -> int:
+    """Print the report for one device, or for the CPU and any GPU. Returns the exit status."""
+    names = [device] if device else ["cpu", "cuda"][: 1 + torch.cuda.is_available()]
+    failures = 0
+    for name in names:
+        chosen = torch.empty(0, device=name).device
+        _print_backends(chosen)
+        failures += _print_errors(chosen)
+    print(
+        f"{failures} results DIFFER from the reference."
+        if failures
+        else "All results match the reference."
+    )
+    return int(failures > 0)
+
+
+def _print_backends(device: torch.device) -> None:
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    print(f"Backends on {hardware}, with torch {torch.__version__}")
+    for family, operations in OPERATIONS.items():
+        backend, reason = explain_backend(family, device)
+        if backend == "native" and device.type == "cpu":
+            native = native_module()
+            threads = torch.get_num_threads() if native.threaded else "no OpenMP, so 1"
+            reason += f" ({native.instruction_set()}, threads: {threads})"
+        print(f"  {operations:47}{backend:11}{reason}")
+
+
+def _print_errors(device: torch.device) -> int:
+    print("\nWorst relative error of the outputs and gradients, against float64")
+    print(_table_row("", [str(dtype).removeprefix("torch.") for dtype in TOLERANCES]))
+    print(_table_row("tolerance", [f"{tolerance:.0e}" for tolerance in TOLERANCES.values()]))
+    failures = 0
+    for probes in zip(*(_probes(dtype, device) for dtype in TOLERANCES), strict=True):
+        worst = [_worst(probe) for probe in probes]
+        cells = [f"{w.error:.1e} {'ok' if w.passed else 'FAIL ' + w.name}" for w in worst]
+        print(_table_row(probes[0].name, cells), flush=True)
+        failures += sum(not w.passed for w in worst)
+    print()
+    return failures
+
+
+def _table_row(name: str, cells: list[str]) -> str:
+    return f"  {name:34}" + "  ".join(cell.ljust(11) for cell in cells).rstrip()
+
+
+def _worst(probe: Probe) -> Comparison:
+    return max(compare(probe.function, probe.inputs), key=lambda row: row.error / row.tolerance)
+
+
+def _probes(dtype: torch.dtype, device: torch.device) -> Iterator[Probe]:
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int, scale: float = 1.0) -> Tensor:
+        return (scale * torch.randn(shape, generator=generator)).to(device, dtype).requires_grad_()
+
+    return itertools.chain(_attention(normal), _gate(normal), _routing_and_experts(normal))
+
+
+def _attention(normal: Callable[..., Tensor]) -> Iterator[Probe]:
+    inputs = {"query": normal(1, 2, 19, 8), "key": normal(3, 2, 45, 8), "value": normal(3, 45, 21)}
+    inputs["mask"] = normal(3, 45, 21) > 1.5
+    yield Probe("mtand_attention", fk.mtand_attention, inputs)
+    yield Probe("mtand_attention, far-apart scores", fk.mtand_attention, inputs | {"scale": 8.0})
+    yield Probe("mtand_attention, dropout", fk.mtand_attention, inputs | {"dropout_p": 0.2})
+
+
+def _gate(normal: Callable[..., Tensor]) -> Iterator[Probe]:
+    inputs = {
+        "x": normal(TOKENS, WIDTH, scale=0.3),
+        "centroids": normal(NUM_EXPERTS, WIDTH, scale=0.3),
+    }
+    for kind in ("laplace", "laplace_l1", "gaussian", "softmax"):
+        yield Probe(f"topk_gate, {kind}", fk.topk_gate, inputs | {"k": TOP_K, "kind": kind})
+    logits = {"logits": normal(TOKENS, NUM_EXPERTS)}
+    yield Probe("topk_select", fk.topk_select, logits | {"k": TOP_K})
+    yield Probe(
+        "balance_loss", lambda logits: fk.balance_loss(fk.topk_select(logits, TOP_K)), logits
+    )
+
+
+def _routing_and_experts(normal: Callable[..., Tensor]) -> Iterator[Probe]:
+    # The last expert is idle, and the capacity drops some choices and reroutes others.
+    ranked = normal(TOKENS, NUM_EXPERTS - 1).argsort(-1)
+    options = {"capacity": 26, "priority": normal(TOKENS).detach(), "fallback": ranked[:, TOP_K:-2]}
+    plan = fk.reference.route(ranked[:, :TOP_K], NUM_EXPERTS, **options)
+
+    def route(**options: Any) -> Tensor:
+        fields = fk.route(ranked[:, :TOP_K], NUM_EXPERTS, **options)
+        return torch.cat([field.flatten() for field in fields]).float()
+
+    x, y = normal(TOKENS, WIDTH), normal(plan.num_rows, WIDTH)
+    mixing = {"weights": normal(TOKENS, TOP_K).float().softmax(-1), "plan": plan}
+    yield Probe("route", route, options | {"priority": options["priority"].float()})
+    yield Probe("dispatch", fk.dispatch, {"x": x, "plan": plan})
+    yield Probe("combine", fk.combine, {"y": y} | mixing)
+    yield Probe("combine_log_mixture", fk.combine_log_mixture, {"y": y} | mixing)
+
+    small = functools.partial(normal, NUM_EXPERTS, scale=0.2)
+    linear = {"rows": y, "weight": small(HIDDEN, WIDTH), "bias": small(HIDDEN), "plan": plan}
+    yield Probe("grouped_linear", fk.grouped_linear, linear)
+    for width, dropout_p, name in [
+        (WIDTH, 0.0, "narrow"),
+        (WIDTH, 0.2, "dropout"),
+        (300, 0.0, "wide"),
+    ]:
+        up = {"x": normal(TOKENS, width), "w1": small(HIDDEN, width), "b1": small(HIDDEN)}
+        down = {"w2": small(width, HIDDEN), "b2": small(width), "dropout_p": dropout_p}
+        yield Probe(f"expert_ffn, {name}", fk.expert_ffn, up | down | mixing)
