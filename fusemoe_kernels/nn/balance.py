@@ -6,12 +6,10 @@ from torch import Tensor
 
 from fusemoe_kernels.nn.gates import Noise
 from fusemoe_kernels.ops.gate.functions import balance_loss
-from fusemoe_kernels.ops.gate.gating import Gating
+from fusemoe_kernels.ops.gate.gating import LOSSES, Gating
 from fusemoe_kernels.runtime.checks import check_choice, check_number
 
 Balance = str | Mapping[str, float] | None
-
-LOSSES = ("cv2", "switch", "usage", "cv", "entropy")
 
 
 def balance_terms(balance: Balance, *, compares_modalities: bool) -> dict[str, float]:

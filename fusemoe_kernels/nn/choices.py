@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from fusemoe_kernels.ops.gate.functions import topk_select
-from fusemoe_kernels.ops.gate.gating import Gating
+from fusemoe_kernels.ops.gate.gating import Gating, softmax_over_all
 
 
 def move_choices(gating: Gating, scores: Tensor, indices: Tensor, normalize: str | None) -> Gating:
     """The gating with these `indices`. A token whose choices changed is weighed anew."""
     places = indices.clamp_min(0)
-    if (normalize or ("all" if indices.shape[-1] == 1 else "topk")) == "all":
+    if softmax_over_all(normalize, indices.shape[-1]):
         weights = scores.softmax(-1).gather(-1, places)
     else:
         weights = scores.gather(-1, places).softmax(-1)

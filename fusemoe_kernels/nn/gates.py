@@ -17,7 +17,7 @@ from fusemoe_kernels.nn.common import (
     zero_masked,
 )
 from fusemoe_kernels.ops.gate.functions import topk_gate
-from fusemoe_kernels.ops.gate.gating import Gating
+from fusemoe_kernels.ops.gate.gating import GATES, Gating
 from fusemoe_kernels.runtime.autograd import sum_dtype
 from fusemoe_kernels.runtime.checks import (
     check_choice,
@@ -26,7 +26,7 @@ from fusemoe_kernels.runtime.checks import (
     check_positive,
 )
 
-GATE_KINDS = ("laplace", "laplace_l1", "gaussian", "softmax")
+GATE_KINDS = GATES
 MIN_NOISE_SCALE = 0.01
 
 
@@ -186,7 +186,7 @@ class Gate(TopKGate):
             device=device,
             dtype=dtype,
         )
-        check_choice("kind", kind, GATE_KINDS)
+        check_choice("kind", kind, GATES)
         self.kind = kind
         self.centroids: Tensor = self._router_parameter(
             num_experts, width, device=device, dtype=dtype

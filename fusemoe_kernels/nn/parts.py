@@ -7,9 +7,10 @@ from torch import nn
 
 from fusemoe_kernels.nn.experts import Experts
 from fusemoe_kernels.nn.gate_calls import GateDict
-from fusemoe_kernels.nn.gates import GATE_KINDS, Gate, TopKGate
+from fusemoe_kernels.nn.gates import Gate, TopKGate
 from fusemoe_kernels.nn.kmeans_gate import KMeansGate
 from fusemoe_kernels.nn.projected_gates import AttentionGate, MLPGate
+from fusemoe_kernels.ops.gate.gating import GATES
 from fusemoe_kernels.runtime.checks import check_choice, check_same
 
 GateArgument = str | nn.Module | Mapping[str, nn.Module]
@@ -30,7 +31,7 @@ def build_gate(
     """`routers` names the routers, or is None for a single one."""
     count = None if routers is None else len(routers)
     if isinstance(gate, str):
-        check_choice("gate", gate, (*GATE_KINDS, *_OTHER_GATES))
+        check_choice("gate", gate, (*GATES, *_OTHER_GATES))
         if gate in _OTHER_GATES:
             return _OTHER_GATES[gate](width, num_experts, top_k, routers=count, **options)
         return Gate(width, num_experts, top_k, kind=gate, routers=count, **options)

@@ -21,6 +21,8 @@ def even(sizes: Sequence[int]) -> bool:
 
 def largest(sizes: Sequence[int]) -> int:
     """max(sizes), which a traced graph computes anew on each call."""
+    if torch.compiler.is_dynamo_compiling():  # it traces `max` so; torch 2.11's fails on sym_max
+        return max(sizes)
     found = sizes[0]
     for size in sizes[1:]:
         found = cast(int, torch.sym_max(found, size))

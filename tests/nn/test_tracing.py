@@ -39,3 +39,9 @@ def test_export_with_dynamic_batch_and_length(name):
     for sizes in ((7, 19), (3, 2), (1, 1)):
         inputs = CASES[name].inputs(*sizes)
         assert_close(program(*inputs), layer(*inputs), rtol=1e-4, atol=1e-5)
+
+
+def test_unequal_modalities_compile_with_static_shapes():
+    torch.compiler.reset()
+    layer, inputs = CASES["mlp"].build().eval(), CASES["mlp"].inputs()
+    assert_close(torch.compile(layer, fullgraph=True, backend="eager")(*inputs), layer(*inputs))
