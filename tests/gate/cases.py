@@ -26,22 +26,27 @@ def gate_inputs(tokens, width, experts, device, dtype=torch.float32):
 
 
 def assert_gate_is_right(function, used=("weights", "logits"), **inputs):
-    """The choices are the best by the gate's own logits, and the `used` outputs match on them."""
-    weights, indices, logits = function(**inputs)
+    """The `used` outputs match float64 on the gate's choices, and its logits bear those out.
+
+    Returns the choices. A near tie may fall otherwise in float64, so the reference is given them.
+    """
+    runs = []
+
+    def outputs(**arguments):
+        runs.append(function(**arguments))
+        return [getattr(runs[-1], name) for name in used]
+
+    with mock.patch.object(reference, "best_first", lambda _: runs[0].indices.clamp_min(0)):
+        assert_matches_reference(outputs, **inputs)
+
+    weights, indices, logits = runs[0]
     assert weights.dtype == logits.dtype == torch.float32
     noisy = logits if inputs.get("noise") is None else logits + inputs["noise"]
     best = noisy.argsort(dim=-1, descending=True, stable=True)[..., : inputs["k"]]
     if inputs.get("token_mask") is not None:
         best = torch.where(inputs["token_mask"][..., None] != 0, best, -1)
     assert torch.equal(indices, best)
-
-    def outputs(**arguments):
-        gating = function(**arguments)
-        return [getattr(gating, name) for name in used]
-
-    # A near tie may fall otherwise in float64.
-    with mock.patch.object(reference, "best_first", lambda _: indices.clamp_min(0)):
-        assert_matches_reference(outputs, **inputs)
+    return indices
 
 
 def random_gating(tokens, experts, k, device, real_share=0.8):

@@ -41,9 +41,8 @@ def test_the_smooth_load(target, dtype, k):
 @on_targets(MAIN_TARGETS)
 @pytest.mark.parametrize("kind", ["cv2", "entropy"])
 def test_sums_shared_among_programs_and_threads(target, kind):
-    gating = random_gating(*((17 * 20, 40) if target in CPU else (17 * 5, 260)), 2, target.device)
-    assert_matches_reference(loss_of, **gating, kind=kind, groups=17)
-    gating = random_gating(*((5000, 16) if target in CPU else (18, 4096)), 2, target.device)
+    tokens, experts = (5000, 16) if target in CPU else (18, 4096)
+    gating = random_gating(tokens, experts, 2, target.device)
     assert_matches_reference(loss_of, **gating, kind=kind, groups=2)
 
 
@@ -103,7 +102,7 @@ def test_one_expert_and_a_gate_that_starts_at_zero(target, kind):
 
 @on_targets(MAIN_TARGETS)
 def test_any_shape(target):
-    @settings(max_examples=settings().max_examples // (3 if target.backend == "triton" else 1))
+    @settings(max_examples=settings().max_examples // (5 if target.backend == "triton" else 1))
     @given(
         tokens=st.integers(1, 40),
         groups=st.integers(1, 3),

@@ -22,45 +22,44 @@ def step(tokens, width, experts, k, dtypes, kind="laplace", loss="cv2", noisy=Fa
         fk.balance_loss(gating, loss, noise=noise, noise_scale=noise).backward()
 
 
-def small():
-    step(3072, 128, 16, 4, (BF16, BF16))
-
-
 def fifty_lengths():
-    for tokens in [1, 2, 16, 32, *range(35, 216, 4)]:
+    for tokens in [3072, 1, 2, 16, 32, *range(39, 216, 4)]:
         step(tokens, 128, 16, 4, (BF16, BF16))
 
 
-def main_tiles():
-    small()
-    step(3072, 128, 16, 4, (F32, F32), loss=None)
-    step(8192, 256, 64, 4, (BF16, F32), loss="switch")
+def largest_tiles():
+    step(64, 256, 64, 4, (BF16, BF16), loss=None)
+    step(64, 128, 16, 4, (F32, F32), loss=None)
 
 
 def other_tiles():
-    step(49152, 256, 8, 2, (BF16, BF16), "laplace_l1", None)
+    step(3072, 128, 16, 4, (BF16, BF16))
     step(3072, 128, 16, 4, (BF16, F32), noisy=True)
+    step(49152, 256, 8, 2, (BF16, BF16), "laplace_l1", None)
     step(32, 18432, 16, 4, (BF16, BF16), loss="entropy")
-    step(32768, 1024, 64, 4, (BF16, BF16), loss="cv")
+    step(8192, 256, 64, 4, (BF16, F32), loss="switch")
     step(4096, 256, 32, 1, (F32, F32), "gaussian", "usage")
-    step(4096, 37, 3, 2, (torch.float16, F32), "softmax", None)
+    step(4096, 37, 3, 2, (torch.float16, F32), "softmax", "cv")
     step(64, 64, 4096, 2, (F32, F32), "laplace_l1", noisy=True)
+    step(40, 1, 1, 1, (F32, F32))
 
 
 def test_a_small_step_takes_five_launches_and_new_lengths_few_compiles():
     launches = compile_offline(fifty_lengths, [90])
-    assert len({found.variant for found in launches}) <= 6
-    assert [found.kernel for found in compile_offline(small, [90])] == [
+    assert_fits_shared_memory(launches)
+    assert [found.kernel for found in launches[:6]] == [
         "gate_kernel",
         "sums_kernel",
         "balance_backward_kernel",
         "gradients_kernel",
         "add_parts_kernel",
+        "gate_kernel",
     ]
+    assert len({found.variant for found in launches}) <= 6
 
 
 @pytest.mark.parametrize(
-    "scenario", [main_tiles, pytest.param(other_tiles, marks=pytest.mark.slow)]
+    "scenario", [largest_tiles, pytest.param(other_tiles, marks=pytest.mark.slow)]
 )
 def test_tiles_fit_every_card(scenario):
     assert_fits_shared_memory(compile_offline(scenario))

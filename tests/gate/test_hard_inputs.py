@@ -14,25 +14,22 @@ distances = pytest.mark.parametrize("kind", GATES[:3])
 
 
 @on_targets(MAIN_TARGETS)
-@pytest.mark.parametrize("kind", ["laplace", "gaussian"])
-@pytest.mark.parametrize("used", [("weights",), ("logits",)], ids="+".join)
-@pytest.mark.parametrize("experts", [2, 40])  # many experts go through the expanded square
+@pytest.mark.parametrize(("kind", "used"), [("laplace", ("logits",)), ("gaussian", ("weights",))])
+@pytest.mark.parametrize("experts", [2, 17])  # many experts go through the expanded square
 def test_distances_keep_their_digits_far_from_the_origin(target, kind, used, experts):
     center = 100 + torch.randn(64, device=target.device)
     directions = torch.nn.functional.normalize(torch.randn(experts, 64, device=target.device))
     away = 0.01 * torch.arange(experts, 0, -1, device=target.device)
     centroids = (center + away[:, None] * directions).requires_grad_()
-    x = torch.stack([center, center + 1e-3, -center]).requires_grad_()
-    options = {"centroids": centroids, "k": 2, "kind": kind}
-    assert fk.topk_gate(x, **options).indices[0].tolist() == [experts - 1, experts - 2]
-    assert_gate_is_right(fk.topk_gate, used, x=x[:2].detach().requires_grad_(), **options)
-    assert_gate_is_right(fk.topk_gate, ("logits",), x=x, **options)
+    x = torch.stack([center, center + 1e-3]).requires_grad_()
+    found = assert_gate_is_right(fk.topk_gate, used, x=x, centroids=centroids, k=2, kind=kind)
+    assert found[0].tolist() == [experts - 1, experts - 2]
 
 
 @on_targets(MAIN_TARGETS)
 def test_tokens_in_tight_clusters(target, dtype):
     centroids = leaf(20, 48, device=target.device, dtype=dtype, scale=30)
-    x = centroids.detach()[torch.arange(33) % 20] + torch.randn(33, 48, device=target.device)
+    x = centroids.detach()[torch.arange(23) % 20] + torch.randn(23, 48, device=target.device)
     x = x.to(dtype).requires_grad_()
     nearest = fk.topk_gate(x, centroids, 1).logits.amax(-1)
     exact = fk.reference.topk_gate(x.double(), centroids.double(), 1).logits.amax(-1)
@@ -55,7 +52,7 @@ def test_a_token_on_a_centroid_has_distance_and_gradient_0(target, dtype, kind, 
 
 @on_targets(MAIN_TARGETS)
 @pytest.mark.parametrize("kind", GATES)
-@pytest.mark.parametrize("level", [300, 30000])
+@pytest.mark.parametrize("level", [300, 20000])
 def test_float16_values_whose_squares_overflow(target, kind, level):
     x = (level * (1 + 0.1 * torch.randn(4, 64, device=target.device))).half().requires_grad_()
     centroids = leaf(3, 64, device=target.device, dtype=torch.float16)

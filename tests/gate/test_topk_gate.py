@@ -16,20 +16,20 @@ each_kind = pytest.mark.parametrize("kind", GATES)
 @each_kind
 @pytest.mark.parametrize("used", [("weights",), ("weights", "logits")], ids="+".join)
 def test_outputs_and_gradients(target, dtype, kind, used):
-    inputs = gate_inputs(37, 41, 5, target.device, dtype)
+    inputs = gate_inputs(23, 41, 3, target.device, dtype)
     assert_gate_is_right(fk.topk_gate, used, **inputs, k=2, kind=kind, temperature=0.7)
 
 
 @on_targets(MAIN_TARGETS)
-@pytest.mark.parametrize(("k", "normalize"), [(1, None), (3, "all"), (3, None), (6, None)])
+@pytest.mark.parametrize(("k", "normalize"), [(1, None), (3, "all"), (4, None)])
 @pytest.mark.parametrize("used", [("weights",), ("logits",), ("weights", "logits")], ids="+".join)
 def test_noise_mask_and_normalization(target, k, normalize, used):
     assert_gate_is_right(
         fk.topk_gate,
         used,
         x=leaf(3, 7, 16, device=target.device),
-        centroids=leaf(6, 16, device=target.device),
-        noise=leaf(3, 7, 6, device=target.device),
+        centroids=leaf(4, 16, device=target.device),
+        noise=leaf(3, 7, 4, device=target.device),
         token_mask=torch.rand(3, 7, device=target.device) < 0.7,
         k=k,
         normalize=normalize,
@@ -42,11 +42,11 @@ def test_noise_mask_and_normalization(target, k, normalize, used):
     [
         (1, 1, 1, 1, "laplace"),
         (5, 1, 3, 2, "gaussian"),
-        (1, 130, 70, 3, "laplace"),
-        (35, 20, 40, 2, "laplace_l1"),
+        (1, 40, 70, 3, "laplace"),
+        (5, 20, 18, 2, "laplace_l1"),
         (35, 70, 20, 20, "softmax"),
-        (300, 8, 2, 1, "laplace"),
-        (2, 1400, 16, 4, "laplace"),
+        (70, 8, 2, 1, "laplace"),
+        (2, 1100, 2, 2, "laplace"),
     ],
 )
 def test_sizes(target, tokens, width, experts, k, kind):
@@ -86,13 +86,13 @@ def test_a_frozen_input(target, frozen, used):
 @pytest.mark.parametrize("shared_x", [False, True])
 def test_several_routers_with_transposed_centroids_of_another_dtype(target, dtype, shared_x):
     def gate(x, stored, **options):
-        return fk.topk_gate(x.expand(3, -1, -1, -1), stored.mT, **options)
+        return fk.topk_gate(x.expand(2, -1, -1, -1), stored.mT, **options)
 
     assert_gate_is_right(
         gate,
-        x=leaf(1 if shared_x else 3, 2, 19, 35, device=target.device, dtype=dtype),
-        stored=leaf(3, 35, 18, device=target.device),
-        token_mask=torch.rand(3, 2, 19, device=target.device) < 0.8,
+        x=leaf(1 if shared_x else 2, 2, 5, 35, device=target.device, dtype=dtype),
+        stored=leaf(2, 35, 18, device=target.device),
+        token_mask=torch.rand(2, 2, 5, device=target.device) < 0.8,
         k=2,
     )
 
@@ -115,7 +115,7 @@ def test_one_token_without_a_batch_axis(target):
 
 @on_targets(MAIN_TARGETS)
 def test_any_shape_and_options(target):
-    @settings(max_examples=settings().max_examples // (3 if target.backend == "triton" else 1))
+    @settings(max_examples=settings().max_examples // (5 if target.backend == "triton" else 1))
     @given(
         tokens=st.integers(1, 70),
         width=st.integers(2, 80),

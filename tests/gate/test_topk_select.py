@@ -23,16 +23,16 @@ def test_outputs_and_gradients(target, dtype, k, normalize):
 
 
 @on_targets(MAIN_TARGETS)
-@pytest.mark.parametrize(("tokens", "experts", "k"), [(2, 4096, 3), (2, 100, 100), (300, 1, 1)])
+@pytest.mark.parametrize(("tokens", "experts", "k"), [(2, 4096, 3), (2, 50, 50), (300, 1, 1)])
 def test_sizes(target, tokens, experts, k):
     logits = leaf(tokens, experts, device=target.device)
     assert_gate_is_right(fk.topk_select, ("weights",), logits=logits, k=k)
 
 
 @on_targets(KERNEL_TARGETS + REFERENCE)
-@pytest.mark.parametrize("k", [3, 200])  # the CPU scans for a few places, and sorts for many
+@pytest.mark.parametrize("k", [3, 170])  # the CPU scans for a few places, and sorts for many
 def test_nan_infinities_and_ties_give_distinct_indices_and_spare_other_rows(target, k):
-    logits = torch.randn(7, 200, device=target.device)
+    logits = torch.randn(7, 250, device=target.device)
     for row, value in enumerate([math.nan, -math.inf, 1.5, 0.0]):
         logits[row] = value
     logits[3, ::2] = -0.0

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fusemoe_kernels.ops.gate.gating import GATES, LOSSES, MAX_EXPERTS, Gating
+from fusemoe_kernels.ops.gate.gating import GATES, LOSSES, MAX_EXPERTS, MAX_WIDTH, Gating
 from fusemoe_kernels.runtime.checks import (
     INTEGERS,
     check_choice,
@@ -24,6 +24,7 @@ def check_gate(x: Tensor, centroids: Tensor, kind: str, temperature: float) -> N
         check_same("number of routers", "x", x.shape[0], "centroids", centroids.shape[0])
     check_same("device", "centroids", centroids.device, "x", x.device)
     check_int("the number of experts in centroids", centroids.shape[-2], 1, MAX_EXPERTS)
+    check_int("the width of centroids", centroids.shape[-1], 0, MAX_WIDTH)
     check_choice("kind", kind, GATES)
     check_positive("temperature", temperature)
 

@@ -46,7 +46,8 @@ def topk_gate(
             normalize=normalize,
             token_mask=token_mask,
         )
-    outputs = _Gate.apply(
+    run = _Gate.apply if torch.is_grad_enabled() else kernels.gate_forward
+    outputs = run(
         backend,
         _with_rank(x, centroids.ndim),
         centroids,
@@ -81,7 +82,8 @@ def topk_select(
         return reference.topk_select(
             logits, k, noise=noise, normalize=normalize, token_mask=token_mask
         )
-    outputs = _Select.apply(
+    run = _Select.apply if torch.is_grad_enabled() else kernels.select_forward
+    outputs = run(
         backend,
         _with_rank(logits, 2),
         None if noise is None else _with_rank(noise, 2),

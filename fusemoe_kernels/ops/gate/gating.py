@@ -8,6 +8,7 @@ from torch import Tensor
 GATES = ("laplace", "laplace_l1", "gaussian", "softmax")
 LOSSES = ("cv2", "switch", "usage", "cv", "entropy")
 MAX_EXPERTS = 4096  # a GPU program holds all of a token's logits in registers
+MAX_WIDTH = 2**30  # and counts columns in 32 bits
 
 
 class Gating(NamedTuple):

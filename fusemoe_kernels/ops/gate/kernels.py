@@ -18,9 +18,9 @@ CV2 = LOSSES.index("cv2")
 def _empty_gating(tokens: Tensor, k: int, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     *leading, _ = tokens.shape
     return (
-        tokens.new_empty((*leading, k), dtype=torch.float32),
-        tokens.new_empty((*leading, k), dtype=torch.int64),
-        tokens.new_empty((*leading, experts), dtype=torch.float32),
+        tokens.new_empty(*leading, k, dtype=torch.float32),
+        tokens.new_empty(*leading, k, dtype=torch.int64),
+        tokens.new_empty(*leading, experts, dtype=torch.float32),
     )
 
 

@@ -113,7 +113,8 @@ def _root(x: Tensor) -> Tensor:
 def _squared_variation(v: Tensor) -> Tensor:
     mean = v.mean(-1, keepdim=True)
     variance = (v - mean).square().sum(-1) / max(v.shape[-1] - 1, 1)
-    return variance / (mean[..., 0].square() + 1e-10)
+    # The ONNX optimiser takes the addition for one of 0, but keeps the clamp.
+    return variance / (mean[..., 0].square() + 1e-10).clamp_min(1e-10)
 
 
 def _entropy(p: Tensor) -> Tensor:

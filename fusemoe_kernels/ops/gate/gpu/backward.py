@@ -56,16 +56,16 @@ def gradients_kernel(
     logits_grad: tl.tensor,
     x_grad: tl.tensor,  # or None. It needs PANELS to cover the experts
     partials: tl.tensor,  # [parts, G, E, D], laid out like the centroids' gradient; or None
-    x_group_stride: int,
-    x_stride: int,
-    x_step: int,
-    centroid_group_stride: int,
-    centroid_stride: int,
-    centroid_step: int,
-    partial_stride: int,
-    partial_step: int,
+    x_group_stride: tl.tensor,
+    x_stride: tl.tensor,
+    x_step: tl.tensor,
+    centroid_group_stride: tl.tensor,
+    centroid_stride: tl.tensor,
+    centroid_step: tl.tensor,
+    partial_stride: tl.tensor,
+    partial_step: tl.tensor,
     groups: int,
-    tokens: int,
+    tokens: tl.tensor,
     part_tokens: int,
     width: int,
     experts: int,
@@ -90,7 +90,9 @@ def gradients_kernel(
     SPARSE: tl.constexpr = logits_grad is None and not OVER_ALL and K < BE
 
     panel_grad = tl.zeros((BE, BD), tl.float32)
-    for start in range(part * part_tokens, tl.minimum((part + 1) * part_tokens, tokens), BT):
+    end = tl.minimum((part + 1) * part_tokens, tokens)
+    # Hoisted out of the loop, the centroids would hold registers in three layouts.
+    for start in tl.range(part * part_tokens, end, BT, disable_licm=True):
         t = start + tl.arange(0, BT)[:, None].to(tl.int64)
         rows, live = group * tokens + t, t < tokens
         real = has_choices(indices, rows, live, K)
@@ -151,7 +153,12 @@ def gradients_kernel(
 
 @triton.jit(do_not_specialize=["parts"])
 def add_parts_kernel(
-    partials: tl.tensor, total: tl.tensor, parts: int, size: int, BP: tl.constexpr, BN: tl.constexpr
+    partials: tl.tensor,
+    total: tl.tensor,
+    parts: int,
+    size: tl.tensor,
+    BP: tl.constexpr,
+    BN: tl.constexpr,
 ) -> None:
     """total [size] = the sum of partials [parts, size]."""
     at = tl.program_id(0).to(tl.int64) * BN + tl.arange(0, BN)

@@ -147,7 +147,7 @@ def sums_kernel(
     total: tl.tensor,  # with `slopes`, given only if there is a single program, which finishes too
     slopes: tl.tensor,
     groups: int,
-    tokens: int,
+    tokens: tl.tensor,
     parts: int,
     part_tokens: int,
     experts: int,
@@ -203,7 +203,7 @@ def balance_backward_kernel(
     logits_grad: tl.tensor,
     noise_grad: tl.tensor,
     scale_grad: tl.tensor,
-    tokens: int,
+    tokens: tl.tensor,
     experts: int,
     LOSS: tl.constexpr,
     K: tl.constexpr,

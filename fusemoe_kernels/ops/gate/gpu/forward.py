@@ -16,38 +16,57 @@ from fusemoe_kernels.ops.gate.gpu.select import (
 )
 from fusemoe_kernels.runtime.triton_math import dot
 
-_RUN = tl.constexpr(8)  # columns that one thread loads together and adds up by itself
+_RUN = tl.constexpr(8)  # columns whose squares are added before threads meet
+
+
+@triton.jit
+def _terms(x: tl.tensor, centroid: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+    if GATE == SOFTMAX:
+        terms = x * centroid
+    elif GATE == LAPLACE_L1:
+        terms = tl.abs(x - centroid)
+    else:
+        terms = (x - centroid) * (x - centroid)
+    return terms
 
 
 @triton.jit
 def _direct_sums(
     x_rows: tl.tensor,
-    centroid_rows: tl.tensor,
     real: tl.tensor,
-    known: tl.tensor,
-    x_step: int,
-    centroid_step: int,
+    first_centroid: tl.tensor,
+    centroid_stride: tl.tensor,
+    experts: int,
+    x_step: tl.tensor,
+    centroid_step: tl.tensor,
     start: int,
     end: int,
     GATE: tl.constexpr,
+    BE: tl.constexpr,
     BD: tl.constexpr,
 ) -> tl.tensor:
-    """Term by term. Threads exchange their sums only after the loop."""
-    runs = tl.arange(0, BD // _RUN)[None, :, None] * _RUN + tl.arange(0, _RUN)[None, None, :]
-    sums = tl.zeros((centroid_rows.shape[0], x_rows.shape[0], BD // _RUN), tl.float32)
+    """Term by term. A thread adds up the run of columns that it loaded, with a sum for each expert.
+
+    Threads meet only after the loop. One tile over tokens, experts and columns would not do: Triton
+    spreads its columns over threads, which then shuffle in every step.
+    """
+    RUN: tl.constexpr = 128 // x_rows.dtype.element_ty.primitive_bitwidth
+    runs = tl.arange(0, BD // RUN)[None, :, None] * RUN + tl.arange(0, RUN)
+    totals = (tl.zeros((x_rows.shape[0], BD // RUN), tl.float32),) * BE
     for first in range(start, end, BD):
         d = (first + runs).to(tl.int64)
         x = load_float(x_rows[:, :, None] + d * x_step, real[:, :, None] & (d < end))
-        centroids = load_float(
-            centroid_rows[:, :, None] + d * centroid_step, known[:, :, None] & (d < end)
-        )
-        if GATE == SOFTMAX:
-            terms = x[None, :, :, :] * centroids[:, None, :, :]
-        else:
-            differences = x[None, :, :, :] - centroids[:, None, :, :]
-            terms = tl.abs(differences) if GATE == LAPLACE_L1 else differences * differences
-        sums += tl.sum(terms, 3)
-    return tl.trans(tl.sum(sums, 2))
+        updated = ()
+        for j in tl.static_range(BE):
+            row = first_centroid + tl.minimum(j, experts - 1).to(tl.int64) * centroid_stride
+            centroid = tl.load(row + d * centroid_step, d < end, other=0.0).to(tl.float32)
+            updated += (totals[j] + tl.sum(_terms(x, centroid, GATE), 2),)
+        totals = updated
+    places = tl.arange(0, BE)[None, :]
+    sums = tl.zeros((x_rows.shape[0], BE), tl.float32)
+    for j in tl.static_range(BE):
+        sums = tl.where(places == j, tl.sum(totals[j], 1, keep_dims=True), sums)
+    return sums
 
 
 @triton.jit
@@ -56,8 +75,8 @@ def _expanded_sums(
     centroid_rows: tl.tensor,
     real: tl.tensor,
     known: tl.tensor,
-    x_step: int,
-    centroid_step: int,
+    x_step: tl.tensor,
+    centroid_step: tl.tensor,
     start: int,
     end: int,
     GATE: tl.constexpr,
@@ -101,9 +120,9 @@ def _recompute(
     lost: tl.tensor,
     x_rows: tl.tensor,
     first_centroid: tl.tensor,
-    centroid_stride: int,
-    x_step: int,
-    centroid_step: int,
+    centroid_stride: tl.tensor,
+    x_step: tl.tensor,
+    centroid_step: tl.tensor,
     start: int,
     end: int,
     GATE: tl.constexpr,
@@ -120,7 +139,7 @@ def _recompute(
             d = (first + tl.arange(0, 32)[None, :]).to(tl.int64)
             x = load_float(x_rows + d * x_step, (place < BE) & (d < end))
             centroid = load_float(centroid_rows + d * centroid_step, (place < BE) & (d < end))
-            terms += x * centroid if GATE == SOFTMAX else (x - centroid) * (x - centroid)
+            terms += _terms(x, centroid, GATE)
         sums = tl.where(places == place, tl.sum(terms, 1, keep_dims=True), sums)
         waiting = tl.where(places == place, BE, waiting)
     return sums
@@ -136,14 +155,14 @@ def gate_kernel(
     indices: tl.tensor,
     logits: tl.tensor,
     partials: tl.tensor,  # [splits, G * T, E], or None if one program has all of a token's sums
-    x_group_stride: int,
-    x_stride: int,
-    x_step: int,
-    centroid_group_stride: int,
-    centroid_stride: int,
-    centroid_step: int,
+    x_group_stride: tl.tensor,
+    x_stride: tl.tensor,
+    x_step: tl.tensor,
+    centroid_group_stride: tl.tensor,
+    centroid_stride: tl.tensor,
+    centroid_step: tl.tensor,
     groups: int,
-    tokens: int,
+    tokens: tl.tensor,
     splits: int,
     split_width: int,
     width: int,
@@ -165,14 +184,13 @@ def gate_kernel(
     rows, live = group * tokens + t, t < tokens
     real = unmasked(token_mask, rows, live)
 
-    places = tl.arange(0, BE)[:, None]
-    known = first_expert + places < experts
     x_rows = x + group * x_group_stride + t * x_stride
     centroids += group * centroid_group_stride + first_expert.to(tl.int64) * centroid_stride
-    centroid_rows = centroids + places.to(tl.int64) * centroid_stride
     start = split * split_width
     end = tl.minimum(start + split_width, width)
     if EXPANDED:
+        places = tl.arange(0, BE)[:, None].to(tl.int64)
+        centroid_rows, known = centroids + places * centroid_stride, first_expert + places < experts
         sums, lost = _expanded_sums(
             x_rows, centroid_rows, real, known, x_step, centroid_step, start, end, GATE, BD
         )
@@ -181,8 +199,9 @@ def gate_kernel(
         )
     else:
         sums = _direct_sums(
-            x_rows, centroid_rows, real, known, x_step, centroid_step, start, end, GATE, BD
-        )
+            x_rows, real, centroids, centroid_stride, experts - first_expert, x_step, centroid_step,
+            start, end, GATE, BE, BD,
+        )  # fmt: skip
 
     e = first_expert + tl.arange(0, BE)[None, :]
     if partials is None:

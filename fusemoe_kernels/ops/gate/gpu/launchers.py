@@ -7,7 +7,7 @@ from fusemoe_kernels.ops.gate.gpu import backward, balance, forward, select
 from fusemoe_kernels.runtime.triton_launch import card, ceil_div, launch, tile_size
 
 _SOFTMAX, _LAPLACE_L1 = select.SOFTMAX.value, select.LAPLACE_L1.value
-_LONGEST_SPLIT = 2048  # columns in one float32 sum
+_LONGEST_SPLIT = 1024  # columns in one float32 sum
 _SHORTEST_SPLIT = 256
 _LONGEST_PART = 16384  # tokens in one program's float32 sums
 _ONE_PROGRAM_LOGITS = 2**16  # up to here, a second launch costs more than one program's time
@@ -49,12 +49,12 @@ def gate_forward(
     if expanded:
         block, panel, columns = 32, tile_size(experts, 16, 64), 64 if narrow else 32
     else:
-        block, panel, columns = 32, tile_size(experts, 2, 16), 32
+        block, panel, columns = 32, tile_size(experts, 2, 16), 128 // x.element_size()
     programs = groups * ceil_div(tokens, block) * ceil_div(experts, panel)
     if programs == 0:
         return
     # Wide rows are split so that the card has work, at the price of a second launch.
-    wanted = 2 * card(x.device).processors // programs if width > 1024 else 1
+    wanted = 2 * card(x.device).processors // programs if width > _LONGEST_SPLIT else 1
     share = min(max(ceil_div(width, max(wanted, 1)), _SHORTEST_SPLIT), _LONGEST_SPLIT)
     split_width = ceil_div(share, 64) * 64
     splits = max(1, ceil_div(width, split_width))
