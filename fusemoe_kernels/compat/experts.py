@@ -30,6 +30,15 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "linear": lambda x: x,
 }
+_FUSED_ACTIVATIONS = {  # by the names that expert_ffn has for them
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
 
 
 class StackedLinear(nn.Module):
@@ -96,11 +105,31 @@ class RowExperts(StackedExperts):
         self.hidden_act = hidden_act
         self.dropout = Dropout(dropout)
 
-    def forward(self, x: Tensor, plan: RoutingPlan) -> Tensor:
-        """[T, inputs] -> [rows, outputs]."""
-        hidden = grouped_linear(dispatch(x, plan), self.fc1.weight, self.fc1.bias, plan)
-        hidden = self.dropout(ACTIVATIONS[self.hidden_act](hidden))
-        return grouped_linear(hidden, self.fc2.weight, self.fc2.bias, plan)
+    def forward(self, x: Tensor, plan: RoutingPlan) -> tuple[Tensor, RoutingPlan]:
+        """x [T, inputs] -> a row [outputs] for each choice, and the plan to combine them with."""
+        fc1, fc2, dropout = self.fc1, self.fc2, self.dropout
+        if self.hidden_act not in _FUSED_ACTIVATIONS or type(dropout) is not Dropout:
+            hidden = grouped_linear(dispatch(x, plan), fc1.weight, fc1.bias, plan)
+            hidden = dropout(ACTIVATIONS[self.hidden_act](hidden))
+            return grouped_linear(hidden, fc2.weight, fc2.bias, plan), plan
+
+        # Each choice becomes a token with one expert, so that expert_ffn has nothing to mix.
+        singles = RoutingPlan(plan.slots.view(-1, 1), plan.indices.view(-1, 1), *plan[2:])
+        copies = x[:, None].expand(-1, plan.slots.shape[1], -1).flatten(0, 1)
+        rows = expert_ffn(
+            copies,
+            torch.ones(singles.slots.shape, device=x.device),
+            singles,
+            fc1.weight,
+            fc1.bias,
+            fc2.weight,
+            fc2.bias,
+            activation=_FUSED_ACTIVATIONS[self.hidden_act],
+            dropout_p=dropout.p if dropout.training else 0.0,
+        )
+        # The rows are now in the order of the choices. Combining reads only that from a plan.
+        in_order = torch.arange(rows.shape[0], device=x.device)
+        return rows, RoutingPlan(in_order.view_as(plan.slots), *plan[1:4], in_order)
 
     def extra_repr(self) -> str:
         return f"hidden_act={self.hidden_act!r}"

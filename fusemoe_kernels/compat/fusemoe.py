@@ -173,8 +173,8 @@ class MoE(_Mixture, Routers):
             names = [""] if joint else [str(m) for m in range(self.num_modalities)]
             shapes, pools = dict.fromkeys(names, x.shape[-2:-1]), len(names) if disjoint else 1
             report(self, Observation(shapes, indices, indices, weights, self.experts.count, pools))
-        plan = route(indices, self.experts.count)
-        y = combine_log_mixture(self.experts(x.flatten(0, -2), plan), weights, plan)
+        rows, plan = self.experts(x.flatten(0, -2), route(indices, self.experts.count))
+        y = combine_log_mixture(rows, weights, plan)
         return y if joint else y.unflatten(0, x.shape[:2]).sum(0), aux
 
     def _stacked(self, x: Tensor | Sequence[Tensor]) -> Tensor:
@@ -238,8 +238,7 @@ class HierarchicalMoE(_Mixture):
         indices, weights = indices.flatten(1), weights.flatten(1)
         if observers:
             report(self, Observation({"": x.shape[:1]}, indices, indices, weights, groups * count))
-        plan = route(indices, self.experts.count)
-        rows = self.experts(x, plan)
+        rows, plan = self.experts(x, route(indices, self.experts.count))
         logs = rows.log_softmax(1, dtype=sum_dtype(rows))
         return combine(logs, weights, plan), outer_loss + inner_loss
 

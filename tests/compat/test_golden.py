@@ -11,8 +11,8 @@ ENCODER = "tutorial/IrregularTimeEncoder/padded"
 # The kernels that must have run on the target's backend, in the backward pass.
 KERNELS = {
     "multiTimeAttention": {"attend_backward"},
-    "MoE": {"gate_backward", "grouped_product_backward"},
-    "HierarchicalMoE": {"gate_backward", "grouped_product_backward"},
+    "MoE": {"gate_backward", "ffn_backward"},
+    "HierarchicalMoE": {"gate_backward", "ffn_backward"},
     "LaplaceGating": {"gate_backward"},
     "SeparatedRouterMoELayer": {"gate_backward", "select_backward", "ffn_backward"},
 }

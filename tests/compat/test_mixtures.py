@@ -49,7 +49,12 @@ def test_a_seed_gives_the_originals_routing(kind, gating, modalities, experts, b
 def test_activations(hidden_act):
     old, new = pair("joint", hidden_act=hidden_act, gating="softmax")
     args = (10 * torch.randn(40, 8),)  # past gelu_10's clipping
-    assert_close(seeded_call(new, args), seeded_call(old, args))
+    fed_back, results = torch.randn(40, 7), []
+    for layer in (new, old):
+        y, aux = seeded_call(layer, args)
+        y.backward(fed_back)
+        results.append([y, aux, gradients_by_key(layer)["experts.0.fc1.weight"]])
+    assert_close(*results)
 
 
 def test_hierarchical_routing_and_loss_with_trained_routers():
@@ -128,8 +133,10 @@ def test_a_mixture_below_float32s_range_is_exact():
     assert_close(y, new.double()(x.double())[0])
 
 
-def test_dropout_is_the_originals_module():
-    layer, args = make("joint", dropout=0.5, noisy_gating=False), arguments("joint")
+@pytest.mark.parametrize("hidden_act", ["gelu", "mish"])  # in the kernel, and between two
+def test_dropout_is_the_originals_module(hidden_act):
+    layer = make("joint", dropout=0.5, noisy_gating=False, hidden_act=hidden_act)
+    args = arguments("joint")
     assert not torch.equal(layer(*args)[0], layer(*args)[0])
     clean = layer.eval()(*args)[0]
     assert torch.equal(clean, layer(*args)[0])
