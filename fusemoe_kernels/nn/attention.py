@@ -187,7 +187,7 @@ class MultiTimeAttention(nn.Module):
 
     def _cheaper_to_fold(self) -> bool:
         """Folding saves each key a projection, but makes each of its scores H times as long."""
-        return (self.num_heads - 1) * self.num_queries <= 4 * self.embed_time
+        return (self.num_heads - 1) * self.num_queries <= 6 * self.embed_time
 
     def _to_unit(self, times: Tensor) -> Tensor:
         """Times mapped to [0, 1]. Timestamps keep their digits until the start is taken off."""

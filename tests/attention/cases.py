@@ -5,7 +5,7 @@ import torch
 import fusemoe_kernels as fk
 from tests.support.compare import assert_matches_reference
 
-MASKS = ("cells", "steps", "column", "full", None)
+MASKS = ("cells", "crowded", "steps", "column", "full", None)
 
 
 def make_inputs(
@@ -22,11 +22,15 @@ def make_inputs(
     shared=("query",),
     grads=("query", "key", "value"),
 ):
-    """Ragged samples, of which only the first has all its keys."""
+    """Ragged samples, of which only the first has all its keys.
+
+    The CPU kernels have a path each for sparse cells, crowded cells and whole steps.
+    """
     real = torch.arange(keys) < torch.linspace(keys, keys / 2, batch)[:, None]
     steps = real & (torch.rand(batch, keys) < 0.8)
     masks = {
         "cells": real[..., None] & (torch.rand(batch, keys, channels) < 0.3),
+        "crowded": real[..., None] & (torch.rand(batch, keys, channels) < 0.9),
         "steps": steps,
         "column": steps[..., None],
         "full": real[..., None].repeat(1, 1, channels),

@@ -10,7 +10,7 @@ from tests.attention.cases import MASKS, check, make_inputs
 from tests.support.targets import CPU, OLDER_CPUS, TRITON, on_targets
 
 
-@pytest.mark.parametrize("mask", ["cells", "steps", None])
+@pytest.mark.parametrize("mask", ["cells", "crowded", "steps", None])
 def test_each_dtype(target, dtype, mask):
     check(make_inputs(target.device, dtype, mask=mask, queries=19, keys=37, channels=21))
 
@@ -77,7 +77,7 @@ def test_sizes(target, sizes):
 @pytest.mark.parametrize("shared", [(), ("query", "key")], ids=str)
 @pytest.mark.parametrize(
     ("batch", "heads", "queries", "mask"),
-    [(1, 2, 200, "cells"), (2, 1, 130, "steps"), (70, 1, 20, "cells")],
+    [(1, 2, 200, "cells"), (2, 1, 130, "steps"), (70, 1, 20, "cells"), (1, 2, 200, "crowded")],
 )
 def test_work_cut_into_many_tasks(target, shared, batch, heads, queries, mask):
     sizes = dict(batch=batch, heads=heads, queries=queries, keys=60, head_dim=48, channels=9)
@@ -92,7 +92,7 @@ def test_work_cut_into_many_tasks(target, shared, batch, heads, queries, mask):
     ids=str,
     indirect=["target"],
 )
-@pytest.mark.parametrize("mask", ["cells", None])
+@pytest.mark.parametrize("mask", ["cells", "crowded", None])
 def test_many_keys(target, keys, mask):
     inputs = make_inputs(target.device, batch=1, heads=1, keys=keys, channels=8, mask=mask)
     inputs["value"].detach().add_(1)  # rounding errors then add up, and do not cancel

@@ -26,12 +26,13 @@ def test_far_apart_channels(target, dtype, gap):
     check(inputs, scale=1.0)
 
 
-def test_channels_that_are_far_for_only_some_queries(target):
-    inputs = make_inputs(target.device, batch=1, heads=1, queries=70, keys=40, channels=140)
+@pytest.mark.parametrize(("mask", "channels"), [("cells", 140), ("crowded", 16)])
+def test_channels_that_are_far_for_only_some_queries(target, mask, channels):
+    inputs = make_inputs(target.device, batch=1, heads=1, queries=70, keys=20, channels=channels, mask=mask)
     inputs["mask"][:, 0] = True
-    inputs["mask"][:, 0, [3, 135]] = False
+    inputs["mask"][:, 0, [3, channels - 5]] = False
     inputs["query"].detach()[..., 0] = 200.0 * (torch.arange(70) == 66)
-    inputs["key"].detach()[..., 0] = torch.arange(40) == 0
+    inputs["key"].detach()[..., 0] = torch.arange(20) == 0
     check(inputs, scale=1.0)
 
 
@@ -43,10 +44,10 @@ def test_huge_scores(target, shift):
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-@pytest.mark.parametrize("mask", ["cells", "steps"])
+@pytest.mark.parametrize("mask", ["cells", "crowded", "steps"])
 @pytest.mark.parametrize("dropout_p", [0, 0.2])
 def test_what_is_masked_does_not_exist(target, poison, mask, dropout_p):
-    inputs = make_inputs(target.device, heads=1, channels=8 - 5 * bool(dropout_p), mask=mask)
+    inputs = make_inputs(target.device, heads=1, channels=2 if dropout_p else 16, mask=mask)
     inputs["mask"][:, 2] = False
     clean = results(inputs, dropout_p=dropout_p)
     seen = inputs["mask"].view(2, 9, -1)
@@ -57,8 +58,9 @@ def test_what_is_masked_does_not_exist(target, poison, mask, dropout_p):
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("name", ["key", "value"])
-def test_an_observed_nan_spoils_only_its_own_channel(target, name, poison):
-    inputs = make_inputs(target.device, batch=1, heads=1, channels=3, grads=())
+@pytest.mark.parametrize("channels", [2, 8])
+def test_an_observed_nan_spoils_only_its_own_channel(target, name, poison, channels):
+    inputs = make_inputs(target.device, batch=1, heads=1, channels=channels, grads=())
     inputs["mask"][:] = True
     inputs["mask"][0, 4, 1:] = False
     inputs["query"].abs_()
@@ -69,8 +71,9 @@ def test_an_observed_nan_spoils_only_its_own_channel(target, name, poison):
     torch.testing.assert_close(out[..., 1:], clean[..., 1:])
 
 
-def test_softmax_over_nothing(target):
-    inputs = make_inputs(target.device, shared=())
+@pytest.mark.parametrize("mask", ["cells", "crowded"])
+def test_softmax_over_nothing(target, mask):
+    inputs = make_inputs(target.device, heads=1, shared=(), mask=mask)
     before, *_ = results(inputs)
     inputs["mask"][1] = False
     inputs["mask"][0, :, 2] = False
@@ -99,7 +102,7 @@ def test_dropping_everything(target):
     assert not any(x.any() for x in found)
 
 
-@pytest.mark.parametrize("mask", ["cells", "steps"])
+@pytest.mark.parametrize("mask", ["cells", "crowded", "steps"])
 @pytest.mark.parametrize("centre", [0, 30_000])
 def test_float16_range(target, mask, centre):
     inputs = make_inputs(target.device, torch.float16, heads=1, queries=2, mask=mask)

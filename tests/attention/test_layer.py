@@ -11,7 +11,7 @@ from tests.attention.cases import make_inputs
 from tests.support.targets import CPU, TRITON, on_targets
 
 SMALL = dict(embed_time=8, num_heads=2, num_queries=4)
-ONE_HEAD, FOLDED, PROJECTED = SMALL | {"num_heads": 1}, SMALL, SMALL | {"num_queries": 33}
+ONE_HEAD, FOLDED, PROJECTED = SMALL | {"num_heads": 1}, SMALL, SMALL | {"num_queries": 49}
 
 
 def make_series(device="cpu", **sizes):

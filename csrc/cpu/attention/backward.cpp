@@ -1,6 +1,7 @@
 // A score's gradient is the sum over its key's cells of weight * grad * (value - the average).
 #include "cpu/attention/gradient.h"
 #include "cpu/attention/kernels.h"
+#include "cpu/attention/masked.h"
 #include "cpu/attention/tile.h"
 
 namespace fk::FK_ISA::attention {
@@ -44,7 +45,7 @@ class Backward {
   void run(const Task& task) {
     for (int64_t b = task.samples.first; b < task.samples.end; ++b) {
       sample_.load(b);
-      if (to_.value.needed) start_value_grads();
+      has_value_grads_ = has_cell_grads_ = false;
       for (int64_t head = task.heads.first; head < task.heads.end; ++head) run_head(task, head);
       if (to_.value.needed) write_value_grads(task);
     }
@@ -87,27 +88,44 @@ class Backward {
 
   // Returns the scores' gradient [live, tile_width], and adds to that of the values.
   Matrix differentiate(const Slice& grad) {
-    Row* const grads = Tile::rows(grads_, padded(p_.channels));
     Row* const score_grads = Tile::rows(score_grads_, sample_.live.count + 1);
-    read_transposed(grad, p_.dropout.scale, Tile::matrix(grads));
     if (sample_.dense)
-      through_dense(grad, grads, score_grads);
+      through_dense(grad, score_grads);
+    else if (masked_.average(Tile::matrix(tile_.weights), grad.rows))
+      through_products(grad, score_grads);
     else if (p_.dropout.active)
-      through_cells<true>(grads, score_grads);
+      through_cells<true>(transposed(grad), score_grads);
     else
-      through_cells<false>(grads, score_grads);
+      through_cells<false>(transposed(grad), score_grads);
     return Tile::matrix(score_grads);
   }
 
-  void through_dense(const Slice& grad, Row* grads, Row* score_grads) {
+  // [C, tile_width]
+  Row* transposed(const Slice& grad) {
+    Row* const grads = Tile::rows(grads_, padded(p_.channels));
+    read_transposed(grad, p_.dropout.scale, Tile::matrix(grads));
+    return grads;
+  }
+
+  void through_products(const Slice& grad, Row* score_grads) {
+    const int64_t live = sample_.live.count;
+    const Matrix values = to_.value.needed ? value_grads() : Matrix{};
+    if (!has_value_grads_) std::fill_n(values.data, live * values.row_stride, 0.f);
+    has_value_grads_ = true;
+    Row* const weights = tile_.weights;
+    masked_.differentiate(grad, Tile::matrix(weights), Tile::matrix(score_grads), values);
+    for (int64_t i = 0; i < live; ++i) FK_EACH_VECTOR(v) score_grads[i][v] *= weights[i][v];
+  }
+
+  void through_dense(const Slice& grad, Row* score_grads) {
     const int64_t live = sample_.live.count;
     Row* const weights = tile_.weights;
     if (to_.value.needed) {
       multiply(live, grad.rows, p_.channels, Tile::matrix(weights),
-               read_rows(grad, {grad.rows}, rows_), dense_value_grads(), has_value_grads_);
+               read_rows(grad, {grad.rows}, rows_), value_grads(), has_value_grads_);
       has_value_grads_ = true;
     }
-    multiply(live, p_.channels, Tile::kWidth, sample_.values, Tile::matrix(grads),
+    multiply(live, p_.channels, Tile::kWidth, sample_.values, Tile::matrix(transposed(grad)),
              Tile::matrix(score_grads), false);
     Row average;
     tile_.sum_over_keys(average,
@@ -120,8 +138,12 @@ class Backward {
   void through_cells(const Row* grads, Row* score_grads) {
     const int64_t live = sample_.live.count;
     std::memset(score_grads, 0, (live + 1) * sizeof(Row));
+    sample_.list_cells();
+    if (to_.value.needed && !has_cell_grads_)
+      std::fill_n(cell_grads_.reserve(sample_.cell_count), sample_.cell_count, 0.f);
+    has_cell_grads_ = true;
     const Cell* const cells = sample_.cells.data();
-    float* const cell_grads = to_.value.needed ? value_grads_.data() : nullptr;
+    float* const cell_grads = to_.value.needed ? cell_grads_.data() : nullptr;
     const Dropout dropout = p_.dropout;
     const int64_t first_query = tile_.first_query;
     for (int64_t c = 0; c < p_.channels; ++c) {
@@ -135,7 +157,7 @@ class Backward {
       Row* const to = channel.unobserved ? score_grads + live : score_grads;
       for (int64_t i = channel.first; i < channel.end; ++i) {
         const Cell cell = cells[i];
-        const uint32_t key = kDropout ? tile_.dropout_key(cell, c) : 0;
+        const uint32_t key = kDropout ? tile_.dropout_key(channel, i, c) : 0;
         Vec value_grad{};
         FK_EACH_VECTOR(v) {
           const IntVec kept = kDropout ? dropout.keep(key, first_query + v * kLanes) : ~IntVec{};
@@ -148,25 +170,18 @@ class Backward {
     }
   }
 
-  // value_grads_ holds [live, C] for a dense sample, and otherwise a number for each cell.
-  Matrix dense_value_grads() {
+  // [live, C], from the tiles that did not visit cells.
+  Matrix value_grads() {
     const int64_t width = padded(p_.channels);
     return {value_grads_.reserve(sample_.live.count * width), width};
-  }
-
-  void start_value_grads() {
-    has_value_grads_ = false;
-    if (!sample_.dense)
-      std::fill_n(value_grads_.reserve(sample_.cell_count), sample_.cell_count, 0.f);
   }
 
   void write_value_grads(const Task& task) {
     const Tensor part = to_.value.part(task.heads.index * to_.split.tile_parts + task.tiles.index);
     const Slice to = Slice::of(part, sample_.index * part.stride[0], 1);
-    if (sample_.dense)
-      write_rows(dense_value_grads(), 1, sample_.live, to);
-    else
-      write_rows(sample_.spread_cell_grads(value_grads_.data(), rows_), 1, {p_.keys}, to);
+    if (has_cell_grads_)
+      write_rows(sample_.spread_cell_grads(cell_grads_.data(), rows_), 1, {p_.keys}, to);
+    if (has_value_grads_) write_rows(value_grads(), 1, sample_.live, to, has_cell_grads_);
   }
 
   const Problem& p_;
@@ -175,9 +190,10 @@ class Backward {
   Sample sample_{p_};
   QueryTiles queries_{p_};
   Tile tile_{p_, sample_};
-  Scratch<float> keys_, key_grads_, value_grads_, rows_;
+  MaskedProducts masked_{p_, sample_};
+  Scratch<float> keys_, key_grads_, value_grads_, cell_grads_, rows_;
   Scratch<Vec> grads_, score_grads_, query_grads_;
-  bool has_value_grads_ = false;
+  bool has_value_grads_ = false, has_cell_grads_ = false;
 };
 
 }  // namespace

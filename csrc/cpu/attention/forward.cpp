@@ -1,4 +1,5 @@
 #include "cpu/attention/kernels.h"
+#include "cpu/attention/masked.h"
 #include "cpu/attention/tile.h"
 
 namespace fk::FK_ISA::attention {
@@ -23,6 +24,8 @@ class Forward {
           const Slice to = p_.output_tile(out_, b, head, tile);
           if (sample_.dense)
             average_dense(to);
+          else if (masked_.average(Tile::matrix(tile_.weights), to.rows))
+            masked_.write(to);
           else if (p_.dropout.active)
             average_cells<true>(to);
           else
@@ -44,6 +47,7 @@ class Forward {
 
   template <bool kDropout>
   void average_cells(const Slice& to) {
+    sample_.list_cells();
     Row* const result = results();
     for (int64_t c = 0; c < p_.channels; ++c) {
       const Channel& channel = sample_.channels[c];
@@ -61,6 +65,7 @@ class Forward {
   Sample sample_{p_};
   QueryTiles queries_{p_};
   Tile tile_{p_, sample_};
+  MaskedProducts masked_{p_, sample_};
   Scratch<float> keys_;
   Scratch<Vec> results_;
 };

@@ -1,6 +1,6 @@
 #include "cpu/attention/matrix.h"
 
-#include <utility>
+#include "cpu/experts/shuffles.h"
 
 namespace fk::FK_ISA::attention {
 namespace {
@@ -58,28 +58,6 @@ FK_INLINE Vec load_strided(const T* from, int64_t stride, int64_t count) {
   return load(gathered);
 }
 
-// The lanes of a and b in turn, from lane kFirst of each.
-template <int kFirst, int... kLane>
-FK_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
-  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
-}
-
-FK_INLINE void transpose(Vec (&block)[kLanes]) {
-  constexpr int kHalf = kLanes / 2;
-  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
-#pragma GCC unroll 4
-  for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
-    Vec next[kLanes];
-#pragma GCC unroll 8
-    for (int i = 0; i < kHalf; ++i) {
-      next[2 * i] = interleave<0>(block[i], block[i + kHalf], lanes);
-      next[2 * i + 1] = interleave<kHalf>(block[i], block[i + kHalf], lanes);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) block[i] = next[i];
-  }
-}
-
 }  // namespace
 
 void multiply(int64_t rows, int64_t inner, int64_t columns, Matrix a, Matrix b, Matrix c,
@@ -101,8 +79,10 @@ void multiply(int64_t rows, int64_t inner, int64_t columns, Matrix a, Matrix b, 
 Matrix read_rows(const Slice& from, RowSet rows, Scratch<float>& scratch) {
   const int64_t columns = from.columns, stride = from.column_stride;
   const bool adjacent = rows.count > 0 && rows[rows.count - 1] - rows[0] == rows.count - 1;
-  if (adjacent && from.dtype == DType::kFloat32 && stride == 1 && columns % kLanes == 0)
+  if (adjacent && from.dtype == DType::kFloat32 && stride == 1 && columns % kLanes == 0) {
+    prefetch_rows(from, rows);
     return {static_cast<float*>(from.data) + rows[0] * from.row_stride, from.row_stride};
+  }
 
   const Matrix to{scratch.reserve(rows.count * padded(columns)), padded(columns)};
   with_float_type(from.dtype, [&](auto type) {
@@ -115,6 +95,16 @@ Matrix read_rows(const Slice& from, RowSet rows, Scratch<float>& scratch) {
     }
   });
   return to;
+}
+
+void prefetch_rows(const Slice& from, RowSet rows) {
+  constexpr int64_t kLine = 64, kMostBytes = 1 << 17;
+  const int64_t bytes = from.columns * from.element_bytes();
+  if (from.column_stride != 1) return;
+  for (int64_t i = 0; i < rows.count && i * bytes < kMostBytes; ++i) {
+    const char* const row = static_cast<char*>(from.part(rows[i], 1).data);
+    for (int64_t j = 0; j < bytes; j += kLine) __builtin_prefetch(row + j, 0, 2);
+  }
 }
 
 void write_rows(Matrix from, float scale, RowSet rows, const Slice& to, bool add) {

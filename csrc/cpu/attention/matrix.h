@@ -35,6 +35,7 @@ struct Matrix {
   int64_t row_stride, column_stride = 1;
 
   float* row(int64_t i) const { return data + i * row_stride; }
+  Matrix from_row(int64_t i) const { return {row(i), row_stride, column_stride}; }
   Matrix transposed() const { return {data, column_stride, row_stride}; }
 };
 
@@ -55,10 +56,12 @@ struct Slice {
             tensor.stride[last]};
   }
 
+  int64_t element_bytes() const { return dtype == DType::kFloat32 ? 4 : 2; }
+
   // Up to `count` rows, from row `first`.
   Slice part(int64_t first, int64_t count) const {
     Slice found = *this;
-    found.data = static_cast<char*>(data) + first * row_stride * (dtype == DType::kFloat32 ? 4 : 2);
+    found.data = static_cast<char*>(data) + first * row_stride * element_bytes();
     found.rows = std::min(count, rows - first);
     return found;
   }
@@ -78,6 +81,9 @@ void multiply(int64_t rows, int64_t inner, int64_t columns, Matrix a, Matrix b, 
 
 // These rows, padded with zeros to whole vectors: in place where that can be, else in `scratch`.
 Matrix read_rows(const Slice& from, RowSet rows, Scratch<float>& scratch);
+
+// Starts to bring the first of these rows into the cache, for a use that would wait for each.
+void prefetch_rows(const Slice& from, RowSet rows);
 
 // Row i of `from`, times `scale`, goes to row rows[i] of `to`, whose columns are dense. The other
 // rows become 0. With `add`, it is added instead and the other rows stay.

@@ -9,6 +9,9 @@ namespace fk::FK_ISA::attention {
 // A tile is up to this many vectors of one head's queries, with a query in each lane.
 constexpr int kTileVectors = 4;
 
+// The least sum of weights, measured from all channels' peak, at which a channel keeps its digits.
+constexpr float kFaintest = 0x1p-44f;
+
 struct Problem {
   In query, key, value, mask;
   const Dropout dropout;
@@ -19,6 +22,9 @@ struct Problem {
   const int64_t heads = query.size[1], queries = query.size[2], head_dim = query.size[3];
   const int64_t tiles = ceil_div(queries, kTileVectors* kLanes);  // of each head
   const int64_t tile_width = padded(ceil_div(queries, std::max<int64_t>(tiles, 1)));
+
+  bool has_channel_mask() const { return mask.size[2] > 1; }
+  Slice values_of(int64_t sample) const { return Slice::of(value, sample * value.stride[0], 1); }
 
   // [Lq or Lk, d] of a query or key, which the batch may share.
   static Slice head_of(In tensor, int64_t sample, int64_t head) {

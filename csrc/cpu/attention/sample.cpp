@@ -8,22 +8,26 @@ void Sample::load(int64_t sample) {
   if (sample == index) return;
   index = sample;
   constexpr int64_t kFewestDenseChannels = kLanes / 2;  // the dense form has a channel in each lane
-  const bool complete = find_live_keys();
-  dense = complete && live.count > 0 && !p_.dropout.active && p_.channels >= kFewestDenseChannels;
-  const Slice value = Slice::of(p_.value, sample * p_.value.stride[0], 1);
-  if (dense)
-    values = read_rows(value, live, values_);
-  else
-    with_float_type(value.dtype, [&](auto type) { list_cells<decltype(type)>(value); });
+  find_live_keys();
+  has_cells_ = false;
+  dense = live.count > 0 && observed == live.count * p_.channels && !p_.dropout.active &&
+          p_.channels >= kFewestDenseChannels;
+  if (dense) values = read_rows(p_.values_of(sample), live, values_);
 }
 
-// Returns whether each of them has every channel.
-bool Sample::find_live_keys() {
+void Sample::list_cells() {
+  if (has_cells_) return;
+  has_cells_ = true;
+  const Slice value = p_.values_of(index);
+  with_float_type(value.dtype, [&](auto type) { sort_cells<decltype(type)>(value); });
+}
+
+void Sample::find_live_keys() {
   const int64_t keys = p_.keys, width = p_.mask ? p_.mask.size[2] : 0, words = words_;
   const uint8_t* const mask = p_.mask.as<uint8_t>() + index * keys * width;
   int32_t* const found = live_keys_.reserve(keys);
   uint64_t* const bits = bits_.reserve(width > 1 ? keys * words : 0);
-  int64_t count = 0, observed = 0;
+  int64_t count = 0, total = 0;
   for (int64_t key = 0; key < keys; ++key) {
     int64_t seen = width == 0 || (width == 1 && mask[key]) ? p_.channels : 0;
     for (int64_t w = 0; width > 1 && w < words; ++w) {
@@ -32,18 +36,17 @@ bool Sample::find_live_keys() {
     }
     found[count] = key;
     count += seen > 0;
-    observed += seen;
+    total += seen;
   }
   live = {count, found};
-  cell_count = observed;
-  return observed == count * p_.channels;
+  observed = total;
 }
 
 // Calls body(slot, channel) for each observed cell, key by key.
 template <class Body>
 FK_INLINE void Sample::for_each_observed(Body&& body) const {
   const int64_t count = live.count, words = words_, width = p_.channels;
-  const bool by_channel = p_.mask && p_.mask.size[2] > 1;
+  const bool by_channel = p_.has_channel_mask();
   for (int64_t slot = 0; slot < count; ++slot) {
     if (!by_channel)
       for (int64_t c = 0; c < width; ++c) body(slot, c);
@@ -56,9 +59,10 @@ FK_INLINE void Sample::for_each_observed(Body&& body) const {
 
 // A counting sort of the observed cells by channel.
 template <class T>
-void Sample::list_cells(const Slice& value) {
+void Sample::sort_cells(const Slice& value) {
   Channel* const all = channels.reserve(p_.channels);
   std::fill_n(all, p_.channels, Channel{});
+  prefetch_rows(value, live);
   for_each_observed([all](int64_t, int64_t c) { ++all[c].end; });
 
   // Without dropout, one cell is enough to hold a mean.
@@ -76,7 +80,7 @@ void Sample::list_cells(const Slice& value) {
   const T* const data = static_cast<T*>(value.data);
   for_each_observed([all, list, data, value, keys = live.indices](int64_t slot, int64_t c) {
     const T found = data[keys[slot] * value.row_stride + c * value.column_stride];
-    list[all[c].end++] = {int32_t(slot), keys[slot], to_float(found)};
+    list[all[c].end++] = {int32_t(slot), to_float(found)};
   });
   if (!p_.dropout.active) std::for_each(all, all + p_.channels, [&](Channel& c) { centre(c); });
   if (for_mean) list_unobserved<T>(value);
@@ -96,13 +100,13 @@ void Sample::list_unobserved(const Slice& value) {
     for (int64_t i = 0; i < count; ++i) {
       const float found = to_float(row[list[i] * value.column_stride]);
       if (p_.dropout.active)
-        cells[channels[list[i]].end++] = {0, int32_t(key), found};
+        cells[channels[list[i]].end++] = {0, found};
       else
         sums[i] += found;
     }
   }
   for (int64_t i = 0; !p_.dropout.active && i < count; ++i)
-    cells[channels[list[i]].end++] = {0, 0, float(sums[i] / p_.keys)};
+    cells[channels[list[i]].end++] = {0, float(sums[i] / p_.keys)};
 }
 
 // Values of one sign are measured from the one nearest to 0. That makes none of them larger, and
@@ -133,7 +137,7 @@ Matrix Sample::spread_cell_grads(const float* cell_grads, Scratch<float>& scratc
 
   for (int64_t c = 0; c < p_.channels; ++c)
     for (int64_t i = channels[c].first; !holds_mean(channels[c]) && i < channels[c].end; ++i)
-      grads.row(cells[i].key)[c] = cell_grads[i];
+      grads.row(key_of(channels[c], i))[c] = cell_grads[i];
   return grads;
 }
 

@@ -92,7 +92,6 @@ class Tile {
   // For a channel that has cells. The shared weights serve unless they have all but vanished.
   template <bool kDropout>
   FK_INLINE void soften(int64_t c, Softmax& softmax) {
-    constexpr float kFaintest = 0x1p-44f;
     const Channel& channel = sample_.channels[c];
     // A lone cell must weigh exactly 1 for its score to get no gradient; centring does as much.
     bool own = channel.unobserved || (kDropout && channel.end - channel.first == 1);
@@ -107,8 +106,8 @@ class Tile {
     FK_EACH_VECTOR(v) softmax.average[v] /= softmax.total[v];
   }
 
-  FK_INLINE uint32_t dropout_key(const Cell& cell, int64_t c) const {
-    return p_.dropout.row_key(first_hash_row_ + cell.key * p_.channels + c);
+  FK_INLINE uint32_t dropout_key(const Channel& channel, int64_t i, int64_t c) const {
+    return p_.dropout.row_key(first_hash_row_ + sample_.key_of(channel, i) * p_.channels + c);
   }
 
   // [live]: exp(score - the query's peak). For a dense sample they are divided by their sum.
@@ -126,7 +125,7 @@ class Tile {
       for (int64_t i = first, end = std::min(channel.end, first + kSumBlock); i < end; ++i) {
         const Row& weight = softmax.weights[cells[i].slot];
         const Vec value = splat(cells[i].value);
-        const uint32_t key = kDropout ? dropout_key(cells[i], c) : 0;
+        const uint32_t key = kDropout ? dropout_key(channel, i, c) : 0;
         FK_EACH_VECTOR(v) {
           const Vec sum = top[v] + weight[v] * value;
           top[v] = !kDropout ? sum : p_.dropout.keep(key, first_query + v * kLanes) ? sum : top[v];
