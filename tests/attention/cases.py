@@ -13,7 +13,7 @@ def make_inputs(
     dtype=torch.float32,
     *,
     batch=2,
-    heads=2,
+    heads=1,
     queries=5,
     keys=9,
     head_dim=8,
@@ -51,10 +51,10 @@ def check(inputs, **options):
     assert_matches_reference(fk.mtand_attention, **inputs, **options)
 
 
-def results(inputs, grad=None, **options):
+def results(inputs, grad=None, attention=fk.mtand_attention, **options):
     """The output and every gradient, from a fixed random state."""
     torch.manual_seed(1)
-    out = fk.mtand_attention(**inputs, **options)
+    out = attention(**inputs, **options)
     leaves = [x for x in inputs.values() if x is not None and x.requires_grad]
     grad = torch.randn(out.shape).to(out) if grad is None else grad
     return out, *torch.autograd.grad(out, leaves, grad)

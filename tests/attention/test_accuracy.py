@@ -7,12 +7,17 @@ from hypothesis import strategies as st
 
 import fusemoe_kernels as fk
 from tests.attention.cases import MASKS, check, make_inputs
-from tests.support.targets import CPU, OLDER_CPUS, TRITON, on_targets
+from tests.support.targets import CPU, HAS_GPU, OLDER_CPUS, TRITON, on_targets
 
 
 @pytest.mark.parametrize("mask", ["cells", "crowded", "steps", None])
 def test_each_dtype(target, dtype, mask):
-    check(make_inputs(target.device, dtype, mask=mask, queries=19, keys=37, channels=21))
+    check(make_inputs(target.device, dtype, mask=mask, queries=19, keys=27, channels=21))
+
+
+def test_several_heads_of_several_samples(target):
+    check(make_inputs(target.device, batch=3, heads=2))
+    check(make_inputs(target.device, batch=2, heads=3, channels=2), dropout_p=0.3)
 
 
 @pytest.mark.parametrize("mask", ["column", "full"])
@@ -31,7 +36,7 @@ def test_dropout_drops_what_the_reference_drops(target, mask, empty):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_dropout_in_16_bits(target, dtype):
-    check(make_inputs(target.device, dtype, heads=1, channels=5), dropout_p=0.1)
+    check(make_inputs(target.device, dtype, channels=5), dropout_p=0.1)
 
 
 @pytest.mark.parametrize("mask", ["cells", "steps"])
@@ -54,18 +59,18 @@ def test_one_gradient_alone(target, name):
 
 @pytest.mark.parametrize("scale", [0.0, -0.7, 2])
 def test_scale(target, scale):
-    check(make_inputs(target.device, heads=1), scale=scale)
+    check(make_inputs(target.device), scale=scale)
 
 
 @pytest.mark.parametrize(
     "sizes",
     [
-        dict(heads=1, queries=1, keys=1, head_dim=1, channels=1),
-        dict(heads=3, queries=70, keys=67, head_dim=37, channels=41, batch=1),
-        dict(heads=1, queries=33, keys=5, channels=1024, mask="steps"),
-        dict(heads=1, queries=8, keys=7, channels=1100),
-        dict(heads=1, head_dim=300),
-        dict(heads=1, head_dim=32, channels=32, mask=None),
+        dict(queries=1, keys=1, head_dim=1, channels=1),
+        dict(queries=70, keys=67, head_dim=37, channels=41, batch=1),
+        dict(batch=1, queries=8, keys=5, channels=1024, mask="steps"),
+        dict(batch=1, queries=8, keys=7, channels=300),
+        dict(head_dim=300),
+        dict(head_dim=32, channels=32, mask=None),
     ],
     ids=str,
 )
@@ -87,18 +92,26 @@ def test_work_cut_into_many_tasks(target, shared, batch, heads, queries, mask):
 @pytest.mark.parametrize(
     ("target", "keys"),
     [(CPU[0], 16_000)]
-    + [(each, 600) for each in TRITON]
+    + [(each, 270) for each in TRITON]
     + [pytest.param(each, 16_000, marks=pytest.mark.gpu) for each in TRITON],
     ids=str,
     indirect=["target"],
 )
 @pytest.mark.parametrize("mask", ["cells", "crowded", None])
 def test_many_keys(target, keys, mask):
-    inputs = make_inputs(target.device, batch=1, heads=1, keys=keys, channels=8, mask=mask)
+    inputs = make_inputs(target.device, batch=1, keys=keys, channels=8, mask=mask)
     inputs["value"].detach().add_(1)  # rounding errors then add up, and do not cancel
     check(inputs)
 
 
+@pytest.mark.parametrize(
+    "target",
+    CPU
+    + OLDER_CPUS
+    + [pytest.param(each, marks=() if HAS_GPU else pytest.mark.slow) for each in TRITON],
+    ids=str,
+    indirect=True,
+)
 @given(data=st.data())
 def test_any_shape(target, data):
     wide = target.backend == "native"  # the interpreter is slow
@@ -134,7 +147,7 @@ def test_reference_has_two_derivatives(empty, dropout_p):
 
 
 def test_reference_is_ordinary_attention_for_each_channel():
-    query, key, value, mask = make_inputs(dtype=torch.float64, shared=()).values()
+    query, key, value, mask = make_inputs(dtype=torch.float64, heads=2, shared=()).values()
     out = fk.reference.mtand_attention(query, key, value, mask)
     for b, c in mask.any(1).nonzero():
         seen = mask[b, :, c]

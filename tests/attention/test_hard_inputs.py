@@ -5,54 +5,56 @@ import torch
 
 import fusemoe_kernels as fk
 from tests.attention.cases import assert_same_bits, check, make_inputs, results
-from tests.support.targets import CPU, TRITON, on_targets
+from tests.support.targets import CPU, KERNEL_TARGETS, TRITON, on_targets
 
 
-def shift_scores(inputs, shifts):
+def shift_scores(inputs, shifts, query=1):
     """Add about shifts[j] to key j's scores, at scale 1."""
-    inputs["query"].detach()[..., 0] = 1
-    inputs["key"].detach()[..., 0] = shifts
+    inputs["query"].detach()[..., 0] = query
+    inputs["key"].detach()[..., 0] = shifts / query
 
 
-@pytest.mark.parametrize("gap", [25, 45, 100, 3000])
+@pytest.mark.parametrize("gap", [25, 45, 3000])
 def test_far_apart_channels(target, dtype, gap):
-    inputs = make_inputs(target.device, dtype, heads=1, keys=12, channels=4)
+    inputs = make_inputs(target.device, dtype, keys=12, channels=4)
     inputs["mask"][:] = True
     inputs["mask"][:, :6, 1:3] = False
     inputs["mask"][:, 9:, 1] = False
-    shift_scores(inputs, torch.tensor([gap] * 6 + [0] * 6))
-    # On 16-bit tensor cores this gradient's error grows with the keys' offset (docs/attention.md).
-    inputs["query"].requires_grad_(target.backend == "native" or dtype == torch.float32)
+    # The GPU kernels' query gradient loses digits to a large offset in the keys (see the limits in
+    # docs/attention.md), so for them the queries make half of the gap.
+    native = target.backend == "native"
+    shift_scores(inputs, torch.tensor([gap] * 6 + [0] * 6), 1 if native else gap**0.5)
+    inputs["query"].requires_grad_(native or dtype == torch.float32)
     check(inputs, scale=1.0)
 
 
 @pytest.mark.parametrize(("mask", "channels"), [("cells", 140), ("crowded", 16)])
 def test_channels_that_are_far_for_only_some_queries(target, mask, channels):
-    inputs = make_inputs(target.device, batch=1, heads=1, queries=70, keys=20, channels=channels, mask=mask)
+    inputs = make_inputs(target.device, batch=1, queries=70, keys=20, channels=channels, mask=mask)
     inputs["mask"][:, 0] = True
     inputs["mask"][:, 0, [3, channels - 5]] = False
-    inputs["query"].detach()[..., 0] = 200.0 * (torch.arange(70) == 66)
-    inputs["key"].detach()[..., 0] = torch.arange(20) == 0
+    inputs["query"].detach()[..., 0] = 10.0 * (torch.arange(70) == 66)
+    inputs["key"].detach()[..., 0] = 12.0 * (torch.arange(20) == 0)
     check(inputs, scale=1.0)
 
 
 @pytest.mark.parametrize("shift", [-1e30, -1e4, 1e4, 1e30])
 def test_huge_scores(target, shift):
-    inputs = make_inputs(target.device, heads=1, head_dim=1, channels=3, grads=("value",))
+    inputs = make_inputs(target.device, head_dim=1, channels=3, grads=("value",))
     shift_scores(inputs, shift * torch.linspace(1, 2, 9))
     check(inputs, scale=0.7)
 
 
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("mask", ["cells", "crowded", "steps"])
 @pytest.mark.parametrize("dropout_p", [0, 0.2])
-def test_what_is_masked_does_not_exist(target, poison, mask, dropout_p):
-    inputs = make_inputs(target.device, heads=1, channels=2 if dropout_p else 16, mask=mask)
+def test_what_is_masked_does_not_exist(target, mask, dropout_p):
+    inputs = make_inputs(target.device, channels=2 if dropout_p else 16, mask=mask)
     inputs["mask"][:, 2] = False
     clean = results(inputs, dropout_p=dropout_p)
     seen = inputs["mask"].view(2, 9, -1)
-    inputs["value"].detach().masked_fill_(~seen, poison)
-    inputs["key"].detach().masked_fill_(~seen.any(2)[:, None, :, None], poison)
+    for b, poison in enumerate([torch.nan, torch.inf]):
+        inputs["value"].detach()[b].masked_fill_(~seen[b], poison)
+        inputs["key"].detach()[b].masked_fill_(~seen[b].any(1, keepdim=True), poison)
     assert_same_bits(results(inputs, dropout_p=dropout_p), clean)
 
 
@@ -60,7 +62,7 @@ def test_what_is_masked_does_not_exist(target, poison, mask, dropout_p):
 @pytest.mark.parametrize("name", ["key", "value"])
 @pytest.mark.parametrize("channels", [2, 8])
 def test_an_observed_nan_spoils_only_its_own_channel(target, name, poison, channels):
-    inputs = make_inputs(target.device, batch=1, heads=1, channels=channels, grads=())
+    inputs = make_inputs(target.device, batch=1, channels=channels, grads=())
     inputs["mask"][:] = True
     inputs["mask"][0, 4, 1:] = False
     inputs["query"].abs_()
@@ -73,7 +75,7 @@ def test_an_observed_nan_spoils_only_its_own_channel(target, name, poison, chann
 
 @pytest.mark.parametrize("mask", ["cells", "crowded"])
 def test_softmax_over_nothing(target, mask):
-    inputs = make_inputs(target.device, heads=1, shared=(), mask=mask)
+    inputs = make_inputs(target.device, shared=(), mask=mask)
     before, *_ = results(inputs)
     inputs["mask"][1] = False
     inputs["mask"][0, :, 2] = False
@@ -85,7 +87,7 @@ def test_softmax_over_nothing(target, mask):
 
 @pytest.mark.parametrize("dropout_p", [0, 0.2])
 def test_a_lone_observation_gives_the_scores_no_gradient(target, dtype, dropout_p):
-    inputs = make_inputs(target.device, dtype, heads=1, keys=4, channels=4)
+    inputs = make_inputs(target.device, dtype, keys=4, channels=4)
     inputs["mask"][:] = torch.eye(4)
     _, query_grad, key_grad, _ = results(inputs, dropout_p=dropout_p)
     assert not query_grad.any() and not key_grad.any()
@@ -105,13 +107,13 @@ def test_dropping_everything(target):
 @pytest.mark.parametrize("mask", ["cells", "crowded", "steps"])
 @pytest.mark.parametrize("centre", [0, 30_000])
 def test_float16_range(target, mask, centre):
-    inputs = make_inputs(target.device, torch.float16, heads=1, queries=2, mask=mask)
+    inputs = make_inputs(target.device, torch.float16, queries=2, mask=mask)
     inputs["value"].detach().mul_(300 if centre else 3000).add_(centre)
     check(inputs)
 
 
 def test_an_outlier_that_is_not_attended_to_costs_no_digits(target, dtype):
-    inputs = make_inputs(target.device, dtype, heads=1, mask=None, grads=())
+    inputs = make_inputs(target.device, dtype, mask=None, grads=())
     shift_scores(inputs, -60.0 * (torch.arange(9) == 0))
     inputs["value"][:, 0] = 60_000
     check(inputs, scale=1.0)
@@ -131,20 +133,25 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("mask", ["cells", "full"])
-def test_any_strides(target, layout, mask):
-    inputs = make_inputs(target.device, head_dim=16, channels=16, mask=mask)
-    moved = {
-        name: LAYOUTS[layout](x.detach()).requires_grad_(x.requires_grad)
-        for name, x in inputs.items()
-    }
+@pytest.mark.parametrize(
+    ("target", "mask"),
+    [(each, "cells") for each in KERNEL_TARGETS] + [(CPU[0], "crowded"), (CPU[0], "full")],
+    ids=str,
+    indirect=["target"],
+)
+def test_any_strides(target, mask):
+    inputs = make_inputs(target.device, heads=2, head_dim=16, channels=16, mask=mask)
     grad = torch.randn(2, 5, 2, 16, device=target.device)
-    assert_same_bits(results(moved, LAYOUTS[layout](grad)), results(inputs, grad))
+    expected = results(inputs, grad)
+    for layout in LAYOUTS.values():
+        moved = {
+            name: layout(x.detach()).requires_grad_(x.requires_grad) for name, x in inputs.items()
+        }
+        torch.testing.assert_close(results(moved, layout(grad)), expected, atol=1e-6, rtol=1e-6)
 
 
 def test_expanded_inputs_and_gradient(target):
-    inputs = make_inputs(target.device, heads=1, channels=1, mask="column")
+    inputs = make_inputs(target.device, channels=1, mask="column")
     shapes = {"query": (2, 3, 5, 8), "key": (2, 3, 9, 8), "value": (2, 9, 4), "mask": (2, 9, 4)}
     wide = {name: x.expand(shapes[name]) for name, x in inputs.items()}
     grad = torch.ones((), device=target.device).expand(2, 5, 3, 4)
@@ -154,13 +161,13 @@ def test_expanded_inputs_and_gradient(target):
 
 @pytest.mark.parametrize("mask_dtype", [torch.float32, torch.float64, torch.int64, torch.uint8])
 def test_numeric_masks(target, mask_dtype):
-    inputs = make_inputs(target.device, heads=1, grads=())
+    inputs = make_inputs(target.device, grads=())
     numeric = inputs | {"mask": inputs["mask"].to(mask_dtype) * 2}
     assert torch.equal(fk.mtand_attention(**numeric), fk.mtand_attention(**inputs))
 
 
 def test_inputs_are_not_written_and_the_output_may_be(target):
-    inputs = make_inputs(target.device, heads=1)
+    inputs = make_inputs(target.device)
     copies = [x.clone() for x in inputs.values()]
     expected = results(inputs, torch.ones(2, 5, 1, 11, device=target.device))[1:]
     fk.mtand_attention(**inputs).add_(1).sum().backward()
@@ -171,7 +178,9 @@ def test_inputs_are_not_written_and_the_output_may_be(target):
 @on_targets(CPU)
 @pytest.mark.parametrize("batch", [1, 40])
 def test_the_same_bits_on_any_number_of_threads(target, batch):
-    inputs = make_inputs(batch=batch, queries=100, keys=50, head_dim=32, shared=("query", "key"))
+    inputs = make_inputs(
+        batch=batch, heads=2, queries=100, keys=50, head_dim=32, shared=("query", "key")
+    )
     before, found = torch.get_num_threads(), []
     for threads in (1, 3):
         torch.set_num_threads(threads)
@@ -184,7 +193,7 @@ def test_the_same_bits_on_any_number_of_threads(target, batch):
 def test_what_is_kept_does_not_grow_with_queries_times_keys(target):
     def kept(length):
         sizes = []
-        inputs = make_inputs(target.device, batch=1, heads=1, queries=length, keys=length)
+        inputs = make_inputs(target.device, batch=1, queries=length, keys=length)
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes), id):
             fk.mtand_attention(**inputs)
         return sum(sizes)

@@ -1,6 +1,6 @@
 #include "cpu/attention/matrix.h"
 
-#include "cpu/experts/shuffles.h"
+#include "cpu/shuffles.h"
 
 namespace fk::FK_ISA::attention {
 namespace {

@@ -28,7 +28,7 @@ def attend(
     _, heads, queries, _ = query.shape
     out = value.new_empty(batch, queries, heads, channels)
     if backend == "triton":
-        return out, *empty_buffers(query, value, mask)
+        return out, *empty_buffers(query, value, mask, seed)
     return out, value.new_empty(0), value.new_empty(0), value.new_empty(0)
 
 

@@ -1,4 +1,4 @@
-"""What the GPU kernels keep from the forward pass. CP is C rounded up to whole vectors.
+"""What the GPU kernels keep from the forward pass. CP is C, padded by `padded`.
 
 packed [B, Lk, CP or 2 * CP]
     Each observed value less its channel's centre, and 0 elsewhere; then, if the mask has channels,
@@ -17,15 +17,16 @@ from torch import Tensor
 SEGMENT = 256  # keys
 
 
-def padded(channels: int) -> int:
-    return (channels + 15) // 16 * 16
+def padded(channels: int, seed: Tensor | None) -> int:
+    """Tiles of channels load as vectors from aligned rows. Dropout reads them one by one."""
+    return (channels + 15) // 16 * 16 if seed is None else channels
 
 
 def empty_buffers(
-    query: Tensor, value: Tensor, mask: Tensor | None
+    query: Tensor, value: Tensor, mask: Tensor | None, seed: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     batch, keys, channels = value.shape
-    width, segments = padded(channels), (keys + SEGMENT - 1) // SEGMENT
+    width, segments = padded(channels, seed), (keys + SEGMENT - 1) // SEGMENT
     halves = 2 if mask is not None and mask.shape[2] > 1 else 1
     dtype = torch.bfloat16 if value.dtype == torch.bfloat16 else torch.float32
     return (

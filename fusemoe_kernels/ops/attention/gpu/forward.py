@@ -62,7 +62,7 @@ def forward_kernel(
     BK: tl.constexpr,
 ) -> None:
     INPUT: tl.constexpr = query.dtype.element_ty
-    rest, channel_tile = peel(tl.program_id(0), (CP + BC - 1) // BC)
+    rest, channel_tile = peel(tl.program_id(0), (C + BC - 1) // BC)
     head, query_tile = peel(rest, tl.cdiv(queries, BQ))
     b, h = peel(head, H)
     i, d = query_tile * BQ + tl.arange(0, BQ), tl.arange(0, BD)
@@ -120,11 +120,9 @@ def forward_kernel(
         # Each turn takes the first channel that is left.
         channel = tl.min(tl.where(alone, c, CP))
         while channel < CP:
-            end = tl.where(channel < C, length, 0)
-            even_end = 0  # an unobserved channel's mean weighs the keys up to here evenly
-            if MEAN:
-                even_end = tl.where(tl.load(observed + channel, channel < C, 1.0) == 0, keys, 0)
-                end = tl.maximum(end, even_end)
+            # An unobserved channel's mean weighs the keys up to here evenly.
+            even_end = tl.where(tl.load(observed + channel) == 0, keys, 0) if MEAN else 0
+            end = tl.maximum(length, even_end)
             own_peak = tl.full([BQ], LOWEST, tl.float32)
             own_top, own_bottom = tl.zeros([BQ], tl.float32), tl.zeros([BQ], tl.float32)
             for first in tl.range(0, end, BK, num_stages=1):
@@ -147,7 +145,7 @@ def forward_kernel(
             own_inverse = 1 / tl.where(own_bottom == 0, 1.0, own_bottom)
             own_average = own_top * own_inverse
             own_result = own_average * kept_scale + tl.load(centres + channel)
-            store(out_rows + channel, own_result, asked & (channel < C))
+            store(out_rows + channel, own_result, asked)
             tl.debug_barrier()  # after the stores above, which other threads made
             tl.store(stats_rows + channel, own_average, asked)
             tl.store(stats_rows + CP + channel, -own_inverse, asked)

@@ -36,13 +36,13 @@ class Tiles(NamedTuple):
     forward: Tile
     query_grad: Tile
     key_grad: Tile  # and the values' gradient
-    most_channels: int
-    most_dimensions: int
 
 
 # All on four warps. float16 multiplies in tf32, and so takes the tiles of float32.
-_BFLOAT16_TILES = Tiles(Tile(64, 64, 2), Tile(64, 32, 2), Tile(32, 64, 2), 128, 128)
-_FLOAT32_TILES = Tiles(Tile(32, 32, 2), Tile(32, 32, 1), Tile(32, 32, 1), 128, 128)
+_BFLOAT16_TILES = Tiles(Tile(64, 64, 2), Tile(64, 32, 2), Tile(32, 64, 2))
+_FLOAT32_TILES = Tiles(Tile(32, 32, 2), Tile(32, 32, 1), Tile(32, 32, 1))
+_WIDEST = 128  # of head dimensions and of channels
+_ROOMY_BYTES = 160 * 1024  # cards with less shared memory take half as many channels
 # Under dropout a program takes its channels one by one, so few of them make for more programs.
 _DROPOUT_CHANNELS = 4
 
@@ -63,8 +63,9 @@ class _Call:
         self.batch, self.keys, self.channels = value.shape
         _, self.heads, self.queries, self.head_dim = query.shape
         self.tiles = _BFLOAT16_TILES if value.dtype == torch.bfloat16 else _FLOAT32_TILES
-        self.tile_dimensions = tile_size(self.head_dim, 16, self.tiles.most_dimensions)
-        self.tile_channels = tile_size(self.channels, 16, self.tiles.most_channels)
+        self.tile_dimensions = tile_size(self.head_dim, 16, _WIDEST)
+        roomy = card(value.device).shared_bytes >= _ROOMY_BYTES
+        self.tile_channels = tile_size(self.channels, 16, _WIDEST if roomy else _WIDEST // 2)
         if seed is not None:
             self.tile_channels = _DROPOUT_CHANNELS
         self.channel_tiles = ceil_div(self.channels, self.tile_channels)
@@ -81,7 +82,7 @@ class _Call:
             "H": self.heads,
             "D": self.head_dim,
             "C": self.channels,
-            "CP": padded(self.channels),
+            "CP": padded(self.channels, seed),
             "PACKED": buffers[0].shape[2],
             "UNIT": unit,
             "PRECISION": float32_precision() if value.dtype == torch.float32 else "tf32",
@@ -132,20 +133,19 @@ def attend(
     if out.numel() == 0:
         return
     call = _Call(query, key, value, seed, (packed, summary, stats), scale, dropout_p)
-    width = padded(call.channels)
     launch(
         pack_kernel,
-        call.batch * (width // CHANNELS.value + ceil_div(call.keys, SEGMENT)),
+        call.batch * (ceil_div(call.channels, CHANNELS.value) + ceil_div(call.keys, SEGMENT)),
         *(value, mask, packed, summary, *value.stride(), call.keys),
         C=call.channels,
-        CP=width,
+        CP=call.constants["CP"],
         PACKED=packed.shape[2],
         MASK=0 if mask is None else mask.shape[2],
         MEAN=mean,
         DROPOUT=seed is not None,
     )
     tile = call.tiles.forward
-    tiles = ceil_div(call.queries, tile.queries) * ceil_div(width, call.tile_channels)
+    tiles = ceil_div(call.queries, tile.queries) * call.channel_tiles
     call.launch(forward_kernel, tile, call.batch * call.heads * tiles, out, MEAN=mean)
 
 

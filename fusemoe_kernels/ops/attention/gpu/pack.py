@@ -56,7 +56,7 @@ def pack_kernel(
     DROPOUT: tl.constexpr,
 ) -> None:
     """Each sample has a program for each strip of channels, then one for each segment of keys."""
-    STRIPS: tl.constexpr = CP // CHANNELS
+    STRIPS: tl.constexpr = (C + CHANNELS - 1) // CHANNELS
     b, job = peel(tl.program_id(0), STRIPS + tl.cdiv(keys, SEGMENT))
     centres, observed, live_keys, ends = summary_of(summary, b, keys, CP)
     first_step = b.to(tl.int64) * keys
@@ -68,14 +68,14 @@ def pack_kernel(
             centre = tl.zeros_like(centre)
         elif MEAN:
             centre += _means(columns, value_row, keys, ~present & (c < C))
-        tl.store(centres + c, centre)
-        tl.store(observed + c, present.to(tl.float32))
+        tl.store(centres + c, centre, c < CP)
+        tl.store(observed + c, present.to(tl.float32), c < CP)
 
         for first in range(0, keys, 128):
             j = first + tl.arange(0, 128)
-            inside = (j < keys)[:, None]
+            inside = (j < keys)[:, None] & (c < CP)[None, :]
             seen = observed_tile(mask, first_step + j, j < keys, c, C, MASK)
-            read = seen | (inside & (~present & (c < C))[None, :]) if MEAN and DROPOUT else seen
+            read = seen | (inside & ~present[None, :]) if MEAN and DROPOUT else seen
             x = tl.load(columns[None, :] + j[:, None].to(tl.int64) * value_row, read, 0.0)
             centred = tl.where(read, x.to(tl.float32) - centre[None, :], 0.0)
             to = packed + (first_step + j)[:, None] * PACKED + c[None, :]

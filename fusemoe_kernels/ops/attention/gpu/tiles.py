@@ -88,9 +88,9 @@ def live_length(ends: tl.tensor, keys: tl.tensor) -> tl.tensor:
 @triton.jit
 def operand(x: tl.tensor, INPUT: tl.constexpr) -> tl.tensor:
     """x as a factor of a product. float16 is too narrow for weights, so it takes tf32."""
-    if INPUT == tl.bfloat16:
+    if INPUT.is_bf16():
         result = narrow(x, tl.bfloat16)
-    elif INPUT == tl.float16 and x.dtype == tl.float32:
+    elif INPUT.is_fp16() and x.dtype == tl.float32:
         # Tensor cores would truncate, and that bias adds up.
         bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
         result = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
