@@ -101,7 +101,7 @@ def query_grad_kernel(
             top_grad = operand(top_grad * tl.where(inverse < 0, 0.0, inverse), INPUT)
             bottom_grad = -top_grad.to(tl.float32) * load_tile(stats_rows, asked, c, CP)
 
-            writes = asked & (piece == 0)
+            writes = i < tl.where(piece == 0, queries, 0)
             to = sums_grad + (head.to(tl.int64) * queries + i)[:, None] * PACKED + c[None, :]
             tl.store(to, top_grad, writes[:, None] & (c < CP)[None, :])
             peak_notes, other_notes = notes_of(notes, head, tile, queries, TILES)
