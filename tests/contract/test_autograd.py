@@ -141,7 +141,7 @@ def test_vmap(subject, target):
     expected = torch.stack([loss(x) for x in batch])
     mapped = torch.func.vmap(loss, randomness="same")
     if "MoE" in subject.name or subject.name == "DenseFusion":
-        with pytest.raises(RuntimeError, match="^vmap: "):  # the routing itself would be batched
+        with pytest.raises(RuntimeError, match=r"^vmap: "):  # the routing itself would be batched
             mapped(batch)
     else:
         assert_close([mapped(batch)], [expected], 1e-4)

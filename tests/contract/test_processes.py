@@ -75,7 +75,8 @@ import sys, torch
 before = set(sys.modules)
 import fusemoe_kernels as fk
 fk.nn.MoE(8, 8, 4)(torch.randn(5, 8))[0].sum().backward()
-added = {name for name in set(sys.modules) - before if name.split(".")[0] not in sys.stdlib_module_names}
-print(sorted(name for name in added if not name.startswith("fusemoe_kernels")), torch.cuda.is_initialized())
+allowed = {"fusemoe_kernels", *sys.stdlib_module_names}
+added = [name for name in set(sys.modules) - before if name.split(".")[0] not in allowed]
+print(added, torch.cuda.is_initialized())
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[] False"

@@ -59,7 +59,11 @@ def count_rows(choices: int, num_experts: int, capacity: int | None, padded: boo
     if capacity is None:
         return choices
     places = num_experts * capacity
-    return places if padded else cast(int, torch.sym_min(choices, places))
+    if padded:
+        return places
+    if torch.compiler.is_dynamo_compiling():  # it keeps `min` symbolic; torch 2.11's lacks sym_min
+        return min(choices, places)
+    return cast(int, torch.sym_min(choices, places))
 
 
 def check_plan(plan: RoutingPlan) -> None:
