@@ -8,6 +8,7 @@ import torch
 
 from fusemoe_kernels.data.batching import Batch
 from fusemoe_kernels.nn.model import FuseMoE
+from fusemoe_kernels.runtime.checks import check_int, check_number, check_positive
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,14 @@ class Recipe:
     weight_decay: float = 0.05
     max_grad_norm: float = 1.0
     average_decay: float = 0.99
+
+    def __post_init__(self) -> None:
+        check_int("folds", self.folds, 2)
+        check_int("epochs", self.epochs, 1)
+        check_int("batch_size", self.batch_size, 1)
+        check_number("weight_decay", self.weight_decay, 0)
+        check_positive("max_grad_norm", self.max_grad_norm)
+        check_number("average_decay", self.average_decay, 0, 0.9999)
 
 
 def build_model(

@@ -1,0 +1,123 @@
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import fusemoe_kernels as fk
+from fusemoe_kernels import demo
+from fusemoe_kernels.demo import fitting
+from fusemoe_kernels.demo.samples import remove_modalities
+
+QUICK = demo.Recipe(folds=2, epochs=1, batch_size=16)
+
+
+@pytest.fixture(scope="module")
+def cohort():
+    return demo.simulated_cohort(100, 20)
+
+
+@pytest.fixture(scope="module")
+def predictor(cohort):
+    return demo.cross_fit(cohort.train, QUICK, progress=False).predictor
+
+
+def test_the_simulated_cohort_is_learned_on_the_kernels(launches):
+    cohort = demo.simulated_cohort(800, 800)
+    for name in ("vitals", "labs", "notes"):
+        assert sum(name not in record for record in cohort.train.records) == pytest.approx(
+            240, abs=40
+        )
+    fit = demo.cross_fit(cohort.train, demo.Recipe(folds=2, epochs=5), progress=False)
+    assert fit.validation_auroc > 0.75
+    assert demo.auroc(fit.predictor.predict(cohort.test.records), cohort.test.labels) > 0.75
+    assert {backend for _, backend in launches} == {"native"}
+    for family in ("attention", "gate", "expert"):
+        assert any(family in name for name, _ in launches)
+
+
+def test_no_member_trains_on_its_own_fold(cohort, monkeypatch):
+    trained, shuffled_batches = [], fitting.shuffled_batches
+
+    def spy(samples, labels, rows, *rest):
+        trained.append(rows)
+        return shuffled_batches(samples, labels, rows, *rest)
+
+    monkeypatch.setattr(fitting, "shuffled_batches", spy)
+    fit = demo.cross_fit(cohort.train, dataclasses.replace(QUICK, folds=3), progress=False)
+    for rows, fold in zip(trained, fit.folds, strict=True):
+        assert sorted(rows.tolist() + fold.tolist()) == list(range(100))
+    assert sorted(torch.cat(fit.folds).tolist()) == list(range(100))
+    deaths = [cohort.train.labels[fold].sum() for fold in fit.folds]
+    assert max(deaths) - min(deaths) <= 1
+
+
+def test_the_seed_decides_the_result(cohort, predictor):
+    def predictions(seed):
+        fit = demo.cross_fit(cohort.train, QUICK, seed=seed, progress=False)
+        return fit.predictor.predict(cohort.test.records)
+
+    assert torch.equal(predictions(0), predictor.predict(cohort.test.records))
+    assert not torch.equal(predictions(1), predictor.predict(cohort.test.records))
+
+
+def test_saved_weights_predict_the_same(cohort, predictor, tmp_path):
+    predictor.save(tmp_path / "weights.pt")
+    random_state = torch.get_rng_state()
+    loaded = demo.Predictor.load(tmp_path / "weights.pt")
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert torch.equal(loaded.predict(cohort.test.records), predictor.predict(cohort.test.records))
+
+    torch.save(predictor.members[0].state_dict(), tmp_path / "other.pt")
+    with pytest.raises(ValueError, match=r"other\.pt must be the weights\.pt"):
+        demo.Predictor.load(tmp_path / "other.pt")
+
+
+def test_a_prediction_ignores_the_other_records(cohort, predictor):
+    records = [*cohort.test.records[:5], {}]
+    alone = torch.cat([predictor.predict([record]) for record in records])
+    assert_close(alone, predictor.predict(records))
+
+
+def test_a_removed_modality_is_as_if_never_recorded(cohort, predictor):
+    whole = predictor.prepare(fk.data.collate(cohort.train.records))
+    removed = remove_modalities(whole, 0.3, seed=0)
+    records = [
+        {name: entry for name, entry in record.items() if removed[name][2][row].any()}
+        for row, record in enumerate(cohort.train.records)
+    ]
+    assert 0.6 < sum(map(len, records)) / sum(map(len, cohort.train.records)) < 0.8
+    assert_close(predictor.logits(removed).sigmoid(), predictor.predict(records))
+
+
+@pytest.mark.parametrize(("fixed_shapes", "lengths"), [(False, [3, 0]), (True, [4, 4])])
+def test_batches_keep_every_observation(fixed_shapes, lengths):
+    series = [([0, 1, 2], [1, torch.nan, 3]), None, ([0], [4]), ([0, 1, 2, 3], [5, 6, 7, 8])]
+    samples = demo.Samples(fk.data.collate([{"x": entry} for entry in series]))
+    batches = list(samples.batches(torch.tensor([2, 0, 1]), 2, fixed_shapes=fixed_shapes))
+    assert [inputs["x"][0].shape[1] for inputs, _ in batches] == lengths
+    assert [inputs["x"][0].sum((1, 2)).tolist() for inputs, _ in batches] == [[4, 4], [0]]
+    assert [rows.tolist() for _, rows in batches] == [[2, 0], [1]]
+
+
+@given(*[st.lists(st.integers(0, 4), min_size=1)] * 2)
+def test_auroc_counts_pairs(positives, negatives):
+    wins = [(p > n) + (p == n) / 2 for p in positives for n in negatives]
+    labels = torch.tensor([1] * len(positives) + [0] * len(negatives))
+    found = demo.auroc(torch.tensor(positives + negatives).float(), labels)
+    assert found == pytest.approx(sum(wins) / len(wins))
+
+
+def test_bad_arguments(cohort):
+    records, labels = cohort.train
+    for wrong in (labels[1:], labels * 2, labels * 0):
+        with pytest.raises(ValueError, match="labels must"):
+            demo.cross_fit(demo.Labelled(records, wrong))
+    with pytest.raises(ValueError, match="folds must be at least 2"):
+        demo.Recipe(folds=1)
+    with pytest.raises(ValueError, match="both outcomes"):
+        demo.auroc(torch.ones(2), torch.ones(2))
+    with pytest.raises(FloatingPointError, match="epoch 1 of fold 1"):
+        demo.cross_fit(cohort.train, dataclasses.replace(QUICK, lr=1e30), progress=False)
