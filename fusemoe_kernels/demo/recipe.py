@@ -10,6 +10,8 @@ from fusemoe_kernels.data.batching import Batch
 from fusemoe_kernels.nn.model import FuseMoE
 from fusemoe_kernels.runtime.checks import check_int, check_number, check_positive
 
+STARTING_LOGIT = -2.0  # a risk of 12%
+
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
@@ -17,7 +19,7 @@ class Recipe:
 
     # Keywords of FuseMoE
     gate: str = "laplace"
-    width: int = 32
+    width: int = 64
     hidden: int = 64
     depth: int = 1
     num_experts: int = 4
@@ -25,13 +27,13 @@ class Recipe:
     num_queries: int = 8
     num_heads: int = 1
     embed_time: int = 16
-    dropout: float = 0.2
+    dropout: float = 0.3
     modality_dropout: float = 0.0
     # Training
     folds: int = 5
-    epochs: int = 6
+    epochs: int = 7
     batch_size: int = 64
-    lr: float = 3e-3
+    lr: float = 2e-3
     weight_decay: float = 0.05
     max_grad_norm: float = 1.0
     average_decay: float = 0.99
@@ -49,11 +51,13 @@ def build_model(
     channels: Mapping[str, int], static: Sequence[str], recipe: Recipe, **options: Any
 ) -> FuseMoE:
     """A binary classifier of `with_magnitudes(inputs)`, for inputs with these channels."""
-    return FuseMoE(
+    model = FuseMoE(
         {name: 2 * count for name, count in channels.items()},
         1,
         static=static,
         counts=True,
+        mixer="cross",
+        pooling="mean+last",
         gate=recipe.gate,
         width=recipe.width,
         hidden=recipe.hidden,
@@ -67,6 +71,10 @@ def build_model(
         modality_dropout=recipe.modality_dropout,
         **options,
     )
+    # Start from "everyone has the usual risk". A short run never quite unlearns a random head.
+    torch.nn.init.zeros_(model.head.weight)
+    torch.nn.init.constant_(model.head.bias, STARTING_LOGIT)
+    return model
 
 
 def with_magnitudes(inputs: Batch) -> Batch:
