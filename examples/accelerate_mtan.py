@@ -16,9 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # the checkout
 import fusemoe_kernels as fk
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the checkout, for the next import
 from benchmarks.originals.mtan import multiTimeAttention
 
 CHANNELS, STEPS, QUERIES = 41, 203, 128  # as in PhysioNet 2012
