@@ -91,8 +91,9 @@ def every_variant():
         results(fk.expert_ffn, ffn_inputs(plan, 128, 256, 128, torch.bfloat16, "swiglu"))
         with torch.autocast("cpu", torch.float16):
             results(fk.expert_ffn, ffn_inputs(plan, 2048, 256, 512))
-        with mock.patch.object(torch.backends.cuda.matmul, "fp32_precision", "tf32"):
-            results(fk.expert_ffn, ffn_inputs(plan, 128, 256, 128))
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        results(fk.expert_ffn, ffn_inputs(plan, 128, 256, 128))
+        torch.backends.cuda.matmul.fp32_precision = "ieee"
 
 
 @pytest.mark.parametrize("architecture", [86, 90])  # sm_80 takes sm_86's tiles, and has more room
