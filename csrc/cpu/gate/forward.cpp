@@ -4,6 +4,7 @@
 // lanes, then across chunks in float64. So its bits depend neither on the batch nor on the threads.
 #include "cpu/gate/kernels.h"
 #include "cpu/gate/select.h"
+#include "cpu/shuffles.h"
 #include "cpu/simd_math.h"
 
 namespace fk::FK_ISA {
@@ -34,22 +35,6 @@ FK_INLINE Vec add_term(Vec sum, Vec x, Vec centroid) {
   return kGate == kLaplaceL1 ? sum + abs(difference) : sum + difference * difference;
 }
 
-// Lane i of the result is the sum of vectors[i].
-template <int kCount>
-FK_INLINE Vec sum_each(const Vec (&vectors)[kCount]) {
-  if constexpr (kCount == 1) {
-    return vectors[0];
-  } else {
-    Vec halves[kCount / 2];
-#pragma GCC unroll 8
-    for (int i = 0; i < kCount / 2; ++i) {
-      const Vec a = vectors[i], b = vectors[i + kCount / 2];
-      halves[i] = interleave<0>(a, b) + interleave<kLanes / 2>(a, b);
-    }
-    return sum_each(halves);
-  }
-}
-
 // sums[e * stride + t] for kTokens tokens from x on, with kLanes pairs in registers at a time.
 template <Gate kGate, int kTokens>
 void sum_tiles(const float* x, int64_t x_stride, const Rows centroids, int64_t width, float* sums,
@@ -68,7 +53,7 @@ void sum_tiles(const float* x, int64_t x_stride, const Rows centroids, int64_t w
                                       load(centroid[pair / kTokens] + i));
     } while ((i += kLanes) < width);
     float totals[kLanes];
-    store(totals, sum_each(pairs));
+    store(totals, reduce_sums(pairs));
     for (int e = 0; e < kExperts && first + e < centroids.count; ++e)
       std::memcpy(sums + (first + e) * stride, totals + e * kTokens, sizeof(float) * kTokens);
   }

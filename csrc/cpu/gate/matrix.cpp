@@ -1,21 +1,9 @@
 #include "cpu/gate/matrix.h"
 
+#include "cpu/shuffles.h"
+
 namespace fk::FK_ISA {
 namespace {
-
-FK_INLINE void transpose(Vec (&square)[kLanes]) {
-#pragma GCC unroll 4
-  for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
-    Vec next[kLanes];
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = interleave<0>(square[i], square[i + kLanes / 2]);
-      next[2 * i + 1] = interleave<kLanes / 2>(square[i], square[i + kLanes / 2]);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) square[i] = next[i];
-  }
-}
 
 // Calls body(row, height, column, width) for each square of up to kLanes rows and columns.
 template <class Body>

@@ -1,8 +1,6 @@
 // Moving blocks of a matrix of any float type and layout to and from float32 scratch.
 #pragma once
 
-#include <utility>
-
 #include "cpu/simd.h"
 
 namespace fk::FK_ISA {
@@ -60,17 +58,6 @@ inline void read_lanes(In tensor, int64_t first, int64_t count, Vec* to) {
 }
 inline void write_lanes(const Vec* from, Out tensor, int64_t first, int64_t count) {
   write_block(reinterpret_cast<const float*>(from), kLanes, token_lanes(tensor, first, count));
-}
-
-template <int kFirst, int... kLane>
-FK_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
-  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
-}
-
-// a[f], b[f], a[f + 1], b[f + 1] and so on, from f = kFirst.
-template <int kFirst>
-FK_INLINE Vec interleave(Vec a, Vec b) {
-  return interleave<kFirst>(a, b, std::make_integer_sequence<int, kLanes>{});
 }
 
 }  // namespace fk::FK_ISA
