@@ -45,7 +45,8 @@ def product(
     The unused rows of `kept`, or of `out` if there is no activation, are set to 0.
     """
     inner, units = source.shape[1], out.shape[1]
-    broad = activation.name is None and units > 128
+    # Larger tiles would spill in an activation, or on cards whose operands pass through registers.
+    broad = activation.name is None and units > 128 and groups.card.architecture == 90
     tile = grouped_tile("broad product" if broad else "product", groups, source, weight)
     choices = groups.choices if gather else None
     partials, splits = split_product(groups, tile, source, weight, choices, transposed)
