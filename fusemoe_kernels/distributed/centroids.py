@@ -1,6 +1,6 @@
 """k-means gates on several ranks. Their centroids have no gradient for DDP or FSDP to average."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -9,7 +9,8 @@ from fusemoe_kernels.distributed.meshes import Group, as_mesh, copy_from_first, 
 from fusemoe_kernels.nn.kmeans_gate import KMeansGate
 
 
-class SumOverRanks(NamedTuple):
+@dataclass(frozen=True)
+class SumOverRanks:
     mesh: DeviceMesh
 
     def __call__(self, tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ see. So each DDP is told as it is built: it registers its module before it touch
 """
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch import nn
@@ -81,4 +81,4 @@ def _find_copies(mesh: DeviceMesh) -> DeviceMesh:
         for place in range(mesh.size())
     ]
     group, _ = dist.new_subgroups_by_enumeration(groups)
-    return DeviceMesh.from_group(group, mesh.device_type)
+    return DeviceMesh.from_group(cast(dist.ProcessGroup, group), mesh.device_type)

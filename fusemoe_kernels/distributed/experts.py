@@ -2,11 +2,12 @@
 
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from fusemoe_kernels.distributed.exchange import (
     Exchange,
@@ -70,9 +71,10 @@ class ShardedExperts(Experts):
         check_features("x", x, self.width)
         check_weights(weights, plan)
         check_same("number of experts", "plan", plan.counts.shape[0], "the pool", self.num_experts)
-        if not x.requires_grad:
+        if torch.is_grad_enabled() and not x.requires_grad:
             # Another rank's x may want its gradient, and that exchange takes every rank.
-            x = x + weights[:, :0].sum() + self.w2.to_local()[:0].sum()  # type: ignore[attr-defined]
+            anchor = weights if weights.requires_grad else cast(DTensor, self.w2).to_local()
+            x = x + anchor[:0].sum()
         exchange = self._prepare(plan, capacity)
         rows = exchange.send(dispatch(x.to(autocast_dtype(x)), exchange.plan))
         y = expert_ffn(
@@ -93,7 +95,7 @@ class ShardedExperts(Experts):
         """Every rank draws every expert and keeps its own, so they differ under one seed too."""
         own = self.own_experts
         for pair in ((self.w1, self.b1), (self.w2, self.b2)):
-            shards = [p.to_local() for p in pair if p is not None]  # type: ignore[attr-defined]
+            shards = [cast(DTensor, p).to_local() for p in pair if p is not None]
             spare = [torch.empty_like(shard[0]) for shard in shards]
             for expert in range(self.num_experts):
                 kept = expert in own
@@ -107,6 +109,7 @@ class ShardedExperts(Experts):
             return exact_exchange(plan, self.mesh)
         common = self.fixed_capacity
         if common is None:
+            assert self.hosts is not None
             common = largest_capacity(capacity, self.hosts)
         elif capacity > common:
             raise ValueError(

@@ -1,6 +1,7 @@
 """Sets of ranks. They are kept as device meshes, which can be copied, unlike process groups."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -39,7 +40,8 @@ def host_mesh(mesh: DeviceMesh) -> DeviceMesh:
     """The same ranks, for CPU tensors."""
     group = mesh.get_group()
     if "cpu:" not in _backends(group):
-        group = dist.new_group(ranks_of(mesh), backend="gloo", use_local_synchronization=True)
+        twin = dist.new_group(ranks_of(mesh), backend="gloo", use_local_synchronization=True)
+        group = cast(dist.ProcessGroup, twin)
     return DeviceMesh.from_group(group, "cpu")
 
 

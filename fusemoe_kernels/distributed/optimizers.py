@@ -6,7 +6,7 @@ mix of sharded and plain parameters, each parameter group is split for the lengt
 
 import functools
 import weakref
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -55,7 +55,7 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
 
 def _check_in_step(pool: ShardedExperts, parameters: list[Any]) -> None:
     """Without DDP, something else must average the other gradients over the experts' ranks."""
-    mesh = pool.w1.device_mesh  # type: ignore[attr-defined]
+    mesh = cast(DTensor, pool.w1).device_mesh
     for other in {p.device_mesh for p in parameters if isinstance(p, DTensor)}:
         if ranks_of(other) != ranks_of(mesh):
             raise RuntimeError(

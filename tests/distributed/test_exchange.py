@@ -70,6 +70,14 @@ def test_any_sizes(tokens, wants_gradient, experts, top_k, factor):
     assert_one_step_matches(fk.distributed.expert_parallel(copy.deepcopy(plain)), plain, inputs)
 
 
+@on_ranks(2)
+def test_one_rank_wants_an_input_gradient_behind_a_frozen_gate():
+    plain = build("moe")
+    plain.gate.requires_grad_(False)
+    inputs = [torch.randn(5, WIDTH, requires_grad=wanted) for wanted in (True, False)]
+    assert_one_step_matches(fk.distributed.expert_parallel(copy.deepcopy(plain)), plain, inputs)
+
+
 @pytest.mark.parametrize("factor", [None, 4.0])
 @on_ranks(2)
 def test_a_rank_whose_experts_are_all_idle(factor):

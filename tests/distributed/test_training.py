@@ -11,6 +11,7 @@ import fusemoe_kernels as fk
 from tests.distributed import cases
 from tests.distributed.cases import MODELS, assert_trains_like, build
 from tests.distributed.worlds import on_ranks, run_on_ranks, square_mesh
+from tests.support.marks import slow_except
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -20,7 +21,7 @@ def test_two_ranks_built_with_different_seeds(kind):
     assert_trains_like(DDP(model), build(kind))
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", slow_except(MODELS, "fusemoe", "rerouted", "uneven", "kmeans"))
 @on_ranks(4)
 def test_two_by_two_mesh(kind):
     model = fk.distributed.expert_parallel(build(kind, seed=dist.get_rank()), square_mesh()["ep"])
@@ -123,7 +124,7 @@ def test_training_the_experts_alone():
     assert_trains_like(model, plain)
 
 
-@pytest.mark.parametrize("kind", ["fusemoe", "uneven_capacity"])
+@pytest.mark.parametrize("kind", slow_except(["fusemoe", "uneven_capacity"], "uneven_capacity"))
 @on_ranks(4)
 def test_fsdp_over_sharded_experts(kind):
     mesh = square_mesh()
@@ -142,7 +143,7 @@ def test_fsdp_beside_sharded_experts():
     assert_trains_like(model, build("moe"))
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", slow_except(MODELS, "fusemoe", "multimodal", "kmeans"))
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 @on_ranks(2)
 def test_plain_layers(kind, wrapper):
