@@ -25,7 +25,8 @@ def _factors(
 ) -> tl.tensor:
     factors = grad / temperature
     if GATE == LAPLACE:
-        factors = tl.where(logits == 0, 0.0, factors / (logits * temperature))
+        apart = logits != 0
+        factors = tl.where(apart, factors, 0.0) / tl.where(apart, logits * temperature, 1.0)
     elif GATE != SOFTMAX:
         factors *= -1 if GATE == LAPLACE_L1 else -2
     if TF32:  # rounded here, so that the products and the plain sums see the same values

@@ -95,7 +95,7 @@ def finish_kernel(
     """One program turns all the sums into the loss and its slopes."""
     e = tl.arange(0, BE)
     known = e < experts
-    size = parts.to(tl.int64) * (2 * experts + 1)
+    size = tl.cast(parts, tl.int64) * (2 * experts + 1)
     overall, present = tl.zeros((BE,), tl.float64), tl.zeros((), tl.float64)
     if LOSS == ENTROPY:
         for group in range(groups):

@@ -60,7 +60,8 @@ def _direct_sums(
         for j in tl.static_range(BE):
             row = first_centroid + tl.minimum(j, experts - 1).to(tl.int64) * centroid_stride
             centroid = tl.load(row + d * centroid_step, d < end, other=0.0).to(tl.float32)
-            updated += (totals[j] + tl.sum(_terms(x, centroid, GATE), 2),)
+            total = totals[j] + tl.sum(_terms(x, centroid, GATE), 2)
+            updated += (total,)  # type: ignore[assignment]
         totals = updated
     places = tl.arange(0, BE)[None, :]
     sums = tl.zeros((x_rows.shape[0], BE), tl.float32)
