@@ -65,12 +65,13 @@ def _zeroed(x):
         return x.zero_()
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-def test_an_moe_step_takes_at_most_14_launches(launched, autocast):
-    dtype = torch.float32 if autocast else torch.bfloat16
+@pytest.mark.parametrize(
+    ("dtype", "autocast"), [(torch.bfloat16, False), (torch.float32, True), (torch.float32, False)]
+)
+def test_an_moe_step_takes_at_most_14_launches(launched, dtype, autocast):
     layer = fk.nn.MoE(128, 512, 16, 4, dtype=dtype)
     x = torch.randn(3072, 128, dtype=dtype, requires_grad=True)
-    grads = torch.randn(x.shape, dtype=torch.bfloat16), torch.ones(())
+    grads = torch.randn(x.shape, dtype=torch.bfloat16 if autocast else dtype), torch.ones(())
     with TorchKernels(launched):
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             outputs = layer(x)

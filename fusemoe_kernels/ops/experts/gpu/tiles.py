@@ -76,7 +76,9 @@ NARROW = {
         "portable": (Tile(128, 64, 64, 4, 2), Tile(128, 128, 64, 8, 2), Tile(64, 256, 32, 4, 2)),
         "mixed": _MODEST,
         "odd": _MODEST,
-        "float32": (Tile(32, 64, 32, 4, 2), Tile(32, 128, 32, 8, 2)),
+        # Triton 3.6 turns some chained float32 products into code that faults. These have the
+        # shapes and warps of the attention forward's, which are known to run.
+        "float32": (Tile(32, 64, 32, 4, 2), Tile(32, 128, 32, 4, 2)),
     },
     "backward": {
         "fast": (Tile(64, 64, 64, 4, 5), Tile(64, 128, 32, 4, 5)),
