@@ -111,13 +111,12 @@ def products(
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     """left @ right.T over the head dimension, read piece by piece if the tiles do not span it."""
-    BD: tl.constexpr = left.shape[1]
-    if D <= BD:
+    if left.shape[1] >= D:
         total = dot(left, tl.trans(right), None, PRECISION)
     else:
         total = tl.zeros([left.shape[0], right.shape[0]], tl.float32)
-        for first in tl.range(0, D, BD, num_stages=1):
-            d = first + tl.arange(0, BD)
+        for first in tl.range(0, D, 32, num_stages=1):
+            d = first + tl.arange(0, 32)
             piece = load_tile(right_rows, right_wanted, d, D)
             total = dot(load_tile(left_rows, left_wanted, d, D), tl.trans(piece), total, PRECISION)
     return total
