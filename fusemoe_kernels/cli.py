@@ -1,7 +1,6 @@
 """The `fusemoe-kernels` command."""
 
 import argparse
-import importlib
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from fusemoe_kernels.demo.cohort import physionet_cohort, simulated_cohort
 from fusemoe_kernels.demo.gate_table import gate_table
 from fusemoe_kernels.demo.recipe import Recipe
 from fusemoe_kernels.demo.run import train
-from fusemoe_kernels.nn.gates import GATE_KINDS
+from fusemoe_kernels.ops.gate.gating import GATES
 
 PROGRAM = "fusemoe-kernels"
 
@@ -21,8 +20,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     arguments = _parser().parse_args(argv)
     if arguments.command == "check":
-        return importlib.import_module("fusemoe_kernels.check").run(arguments.device)
+        from fusemoe_kernels.check import run
+
+        return run(arguments.device)
+    threads_before = torch.get_num_threads()
     try:
+        torch.set_num_threads(arguments.threads)
         _run_training(arguments)
     except (OSError, ValueError, FloatingPointError) as error:
         print(f"{PROGRAM}: error: {error}", file=sys.stderr)
@@ -30,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"{PROGRAM}: interrupted", file=sys.stderr)
         return 130
+    finally:
+        torch.set_num_threads(threads_before)
     return 0
 
 
@@ -85,6 +90,15 @@ def _parser() -> argparse.ArgumentParser:
             metavar="N",
             help="for each model (default: %(default)s)",
         )
+        # The model's operations are so short that a second thread gains little, and waiting for
+        # one that shares its core with another program costs several times the whole step.
+        own.add_argument(
+            "--threads",
+            type=_whole_number(1, 1024),
+            default=1,
+            metavar="N",
+            help="CPU threads; more help only on idle cores (default: %(default)s)",
+        )
         own.add_argument(
             "--cuda-graph", action="store_true", help="replay each step from a CUDA graph"
         )
@@ -103,7 +117,7 @@ def _parser() -> argparse.ArgumentParser:
         help="of the folds, weights, batches and dropout (default: %(default)s)",
     )
     training.add_argument(
-        "--gate", choices=GATE_KINDS, default=Recipe.gate, help="(default: %(default)s)"
+        "--gate", choices=GATES, default=Recipe.gate, help="(default: %(default)s)"
     )
     return parser
 

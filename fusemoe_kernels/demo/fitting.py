@@ -44,10 +44,12 @@ def cross_fit(
     order = torch.Generator().manual_seed(seed)  # apart from the weights' and dropout's draws
     folds = _stratified_folds(labels, recipe.folds, order)
     trained_rows = [torch.cat(folds[:n] + folds[n + 1 :]) for n in range(recipe.folds)]
-    epochs = [_epoch_steps(len(rows), recipe.batch_size) for rows in trained_rows]
+    steps = sum(_epoch_steps(len(rows), recipe.batch_size) for rows in trained_rows)
 
     held_out = torch.empty_like(labels)
-    with tqdm(total=recipe.epochs * sum(epochs), unit="step", disable=not progress) as bar:
+    with tqdm(
+        total=recipe.epochs * steps, unit="step", mininterval=0.5, disable=not progress
+    ) as bar:
         for number, (fold, rows) in enumerate(zip(folds, trained_rows, strict=True), 1):
             bar.set_description(f"fold {number}/{recipe.folds}", refresh=False)
             step = (GraphedStep if cuda_graph else TrainingStep)(predictor.new_member(), recipe)

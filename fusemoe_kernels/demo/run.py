@@ -27,8 +27,10 @@ def train(
     """Print the run's results, and write them to the folder `out`."""
     _check_writable(out)
     (records, labels), test = cohort.train, cohort.test
+    threads = torch.get_num_threads()
+    place = f"{threads} CPU thread{'s' * (threads > 1)}" if device.type == "cpu" else device
     print(
-        f"Training {recipe.folds} FuseMoE models on {device}, by cross-validation on "
+        f"Training {recipe.folds} FuseMoE models on {place}, by cross-validation on "
         f"{len(records):,} {cohort.name} stays ({labels.mean():.1%} died)",
         flush=True,
     )
@@ -58,6 +60,7 @@ def train(
         "cohort": cohort.name,
         "seed": seed,
         "device": str(device),
+        "threads": threads,
         "cuda_graph": cuda_graph,
         "recipe": dataclasses.asdict(recipe),
     }

@@ -26,7 +26,6 @@ from fusemoe_kernels.runtime.checks import (
     check_positive,
 )
 
-GATE_KINDS = GATES
 MIN_NOISE_SCALE = 0.01
 
 

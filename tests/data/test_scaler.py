@@ -76,7 +76,7 @@ def test_saved_and_loaded_as_plain_weights(tmp_path):
     loaded = Scaler(torch.load(tmp_path / "scaler.pt", weights_only=True))
     assert_close(loaded(inputs), scaler(inputs), atol=0, rtol=0)
     assert loaded(inputs)["age"][0].sign().tolist() == [[-1, 0], [0, 0], [1, 0]]
-    assert repr(loaded) == "Scaler({'x': 1, 'age': 2})"
+    assert (loaded.channels, loaded.static) == ({"x": 1, "age": 2}, ["age"])
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ def test_train_writes_metrics_weights_and_figures(tmp_path, capsys):
     assert f"{found['test_auroc']:.4f}" in printed
     assert f"{found['step_ms']:.1f} ms, against {found['reference_step_ms']:.1f} ms" in printed
     assert "100%" in progress
+    assert found["threads"] == 1
     assert [path.read_bytes()[:4] for path in out.glob("routing_*.png")] == [b"\x89PNG"] * 3
 
 

@@ -25,17 +25,17 @@ def predictor(cohort):
 
 
 def test_the_simulated_cohort_is_learned_on_the_kernels(launches):
-    cohort = demo.simulated_cohort(800, 800)
+    cohort = demo.simulated_cohort(2000, 1000)
     for name in ("vitals", "labs", "notes"):
         assert sum(name not in record for record in cohort.train.records) == pytest.approx(
-            240, abs=40
+            600, abs=60
         )
     fit = demo.cross_fit(cohort.train, demo.Recipe(folds=2, epochs=5), progress=False)
     assert fit.validation_auroc > 0.75
     assert demo.auroc(fit.predictor.predict(cohort.test.records), cohort.test.labels) > 0.75
     assert {backend for _, backend in launches} == {"native"}
-    for family in ("attention", "gate", "expert"):
-        assert any(family in name for name, _ in launches)
+    for operator in ("attend", "gate", "plan_routes", "ffn"):
+        assert any(operator in name for name, _ in launches)
 
 
 def test_no_member_trains_on_its_own_fold(cohort, monkeypatch):
