@@ -8,7 +8,7 @@ from benchmarks import machine
 from benchmarks.catalog import BOTH
 from benchmarks.measure import AGREEMENT, Runner, check
 
-SECONDS_PER_CASE = 2.0
+SECONDS_PER_CASE = 1.0
 
 
 def test_speed(entry, benchmark, request):

@@ -20,6 +20,13 @@ struct Names {
   }
 };
 
+// Without the bound method and the argument tuple that pybind11's own call would build.
+py::object call_method(py::handle object, const py::str& name) {
+  PyObject* const result = PyObject_CallMethodNoArgs(object.ptr(), name.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 }  // namespace
 
 bool read_tensor(py::handle source, Tensor& tensor) {
@@ -30,14 +37,14 @@ bool read_tensor(py::handle source, Tensor& tensor) {
   const py::object dtype = source.attr(names.dtype);
   for (const auto& [known, ours] : names.dtypes)
     if (dtype.is(known)) tensor.dtype = ours;
-  const py::tuple shape = source.attr(names.shape), stride = source.attr(names.stride)();
+  const py::tuple shape = source.attr(names.shape), stride = call_method(source, names.stride);
   if (!tensor || shape.size() > Tensor::kMaxRank) return false;
 
-  tensor.data = PyLong_AsVoidPtr(source.attr(names.data_ptr)().ptr());
+  tensor.data = PyLong_AsVoidPtr(call_method(source, names.data_ptr).ptr());
   tensor.rank = shape.size();
   for (int axis = 0; axis < tensor.rank; ++axis) {
-    tensor.size[axis] = shape[axis].cast<int64_t>();
-    tensor.stride[axis] = stride[axis].cast<int64_t>();
+    tensor.size[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape.ptr(), axis));
+    tensor.stride[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(stride.ptr(), axis));
   }
   return true;
 }

@@ -15,6 +15,22 @@ with torch.inference_mode(False):
     }
 
 
+class _NoBackward:
+    """The context of a call that will have no backward pass."""
+
+    def _ignore(self, *_: object) -> None:
+        pass
+
+    save_for_backward = mark_non_differentiable = set_materialize_grads = _ignore
+
+
+def apply(function: type[torch.autograd.Function], *arguments: Any) -> Any:
+    """`function.apply`, less its bookkeeping in inference, where small calls would feel it."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return function.apply(*arguments)
+    return function.forward(_NoBackward(), *arguments)
+
+
 def save(ctx: Any, backend: str, *tensors: Tensor | None) -> None:
     """Keep the backend, as `ctx.backend`, and the tensors for the backward pass."""
     ctx.backend = backend

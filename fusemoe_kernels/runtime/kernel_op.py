@@ -45,6 +45,8 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
         _library.define(name + torch.library.infer_schema(allocate, mutates_args=()))
         for device_type in ("CPU", "CUDA"):
             _library.impl(name, run, device_type)
+        # The autograd.Functions own the gradients, so torch's slow default check is not needed.
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"{NAMESPACE}::{name}", allocate, lib=_library)
         return cast(Allocate, getattr(torch.ops.fusemoe_kernels, name).default)
 
@@ -55,16 +57,17 @@ def launch(
     family: Family, name: str, backend: str, device: torch.device, arguments: list[Any]
 ) -> None:
     """Run one kernel on the tensors' own device and its current stream."""
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
+    index = device.index  # None on a CPU
+    if index is not None and index != torch.cuda.current_device():
+        with torch.cuda.device(index):
             launch(family, name, backend, device, arguments)
     elif backend == "triton":
         _triton_launcher(family.triton_module, name)(*arguments)
-    elif device.type == "cpu":
+    elif index is None:
         getattr(native_module().cpu, name)(torch.get_num_threads(), *arguments)
     else:
-        stream = torch._C._cuda_getCurrentRawStream(device.index)  # the public call takes 5 us
-        getattr(native_module().cuda, name)(device.index, stream, *arguments)
+        stream = torch._C._cuda_getCurrentRawStream(index)  # the public call takes 5 us
+        getattr(native_module().cuda, name)(index, stream, *arguments)
 
 
 @functools.cache

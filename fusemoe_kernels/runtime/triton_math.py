@@ -32,12 +32,21 @@ def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """total + a @ b in float32; `total` may be None. PRECISION applies to float32 tiles."""
     if INTERPRETED:
-        result = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
+        result = tl.dot(_as_read(a, PRECISION), _as_read(b, PRECISION), total, "ieee")
     elif a.dtype == tl.float32:
         result = tl.dot(a, b, total, input_precision=PRECISION)
     else:
         result = tl.dot(a, b, total)
     return result
+
+
+@triton.jit
+def _as_read(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """For the interpreter, which would keep the 13 bits that one tf32 pass cuts off."""
+    wide = x.to(tl.float32)
+    if PRECISION == "tf32" and x.dtype == tl.float32:
+        wide = (wide.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+    return wide
 
 
 @triton.jit

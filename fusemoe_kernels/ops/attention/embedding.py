@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusemoe_kernels.ops.attention import kernels, reference
 from fusemoe_kernels.ops.attention.kernels import ATTENTION
-from fusemoe_kernels.runtime.autograd import save, saved
+from fusemoe_kernels.runtime.autograd import apply, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend
 
 
@@ -33,7 +33,7 @@ def embed_series(
     if backend == "reference" or times.requires_grad or query_times.requires_grad:
         return reference.embed_series(times, query_times, frequencies, phases, value, mask, counts)
     waves = frequencies.float(), phases.float()
-    return _EmbedSeries.apply(backend, times, query_times, *waves, value.detach(), mask, counts)
+    return apply(_EmbedSeries, backend, times, query_times, *waves, value.detach(), mask, counts)
 
 
 class _EmbedSeries(torch.autograd.Function):

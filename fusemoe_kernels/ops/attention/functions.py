@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusemoe_kernels.ops.attention import kernels, reference
 from fusemoe_kernels.ops.attention.kernels import ATTENTION
-from fusemoe_kernels.runtime.autograd import autocast_dtype, save, saved
+from fusemoe_kernels.runtime.autograd import apply, autocast_dtype, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend, exporting
 from fusemoe_kernels.runtime.checks import (
     check_choice,
@@ -64,7 +64,8 @@ def mtand_attention(
         )
     if not (query.dtype == key.dtype == value.dtype == dtype):
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    return _Attend.apply(
+    return apply(
+        _Attend,
         backend,
         query,
         key,

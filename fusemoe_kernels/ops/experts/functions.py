@@ -9,7 +9,7 @@ from torch import Tensor
 from fusemoe_kernels.ops.experts import kernels, reference
 from fusemoe_kernels.ops.experts.kernels import EXPERTS, NARROW_WIDTH
 from fusemoe_kernels.ops.routing.plan import RoutingPlan, check_rows, check_tokens, check_weights
-from fusemoe_kernels.runtime.autograd import autocast_dtype, save, saved
+from fusemoe_kernels.runtime.autograd import apply, autocast_dtype, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend
 from fusemoe_kernels.runtime.checks import check_choice, check_number, check_same, check_tensor
 from fusemoe_kernels.runtime.dropout import draw_seed
@@ -29,8 +29,16 @@ def grouped_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: Rout
     backend = choose_backend(EXPERTS, rows)
     if backend == "reference":
         return reference.grouped_linear(rows, weight, bias, plan)
-    return _GroupedLinear.apply(
-        rows, weight, bias, plan.counts, plan.offsets, plan.choices, autocast_dtype(rows), backend
+    return apply(
+        _GroupedLinear,
+        rows,
+        weight,
+        bias,
+        plan.counts,
+        plan.offsets,
+        plan.choices,
+        autocast_dtype(rows),
+        backend,
     )
 
 
@@ -67,7 +75,8 @@ def expert_ffn(
         and torch.is_grad_enabled()
         and any(tensor is not None and tensor.requires_grad for tensor in inputs)
     )
-    return _ExpertFFN.apply(
+    return apply(
+        _ExpertFFN,
         *inputs,
         plan.slots,
         plan.counts,

@@ -10,7 +10,7 @@ from fusemoe_kernels.ops.gate import kernels, reference
 from fusemoe_kernels.ops.gate.checks import check_balance, check_gate, check_logits, check_selection
 from fusemoe_kernels.ops.gate.gating import GATES, LOSSES, Gating, softmax_over_all
 from fusemoe_kernels.ops.gate.kernels import CV2, GATE
-from fusemoe_kernels.runtime.autograd import save, saved
+from fusemoe_kernels.runtime.autograd import apply, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend
 
 
@@ -46,8 +46,8 @@ def topk_gate(
             normalize=normalize,
             token_mask=token_mask,
         )
-    run = _Gate.apply if torch.is_grad_enabled() else kernels.gate_forward
-    outputs = run(
+    outputs = apply(
+        _Gate,
         backend,
         _with_rank(x, centroids.ndim),
         centroids,
@@ -82,8 +82,8 @@ def topk_select(
         return reference.topk_select(
             logits, k, noise=noise, normalize=normalize, token_mask=token_mask
         )
-    run = _Select.apply if torch.is_grad_enabled() else kernels.select_forward
-    outputs = run(
+    outputs = apply(
+        _Select,
         backend,
         _with_rank(logits, 2),
         None if noise is None else _with_rank(noise, 2),
@@ -118,7 +118,8 @@ def balance_loss(
             gating, kind, groups=groups, coef=coef, noise=noise, noise_scale=noise_scale
         )
     smooth = kind == "cv2" and indices.shape[-1] < logits.shape[-1]
-    return _Balance.apply(
+    return apply(
+        _Balance,
         backend,
         _with_rank(weights.float(), 2),
         _with_rank(indices.long(), 2),

@@ -16,7 +16,7 @@ from fusemoe_kernels.ops.routing.plan import (
     check_weights,
     count_rows,
 )
-from fusemoe_kernels.runtime.autograd import save, saved
+from fusemoe_kernels.runtime.autograd import apply, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend, exporting
 from fusemoe_kernels.runtime.checks import (
     FLOATS,
@@ -76,7 +76,7 @@ def dispatch(x: Tensor, plan: RoutingPlan) -> Tensor:
     backend = choose_backend(ROUTING, x)
     if backend == "reference":
         return reference.dispatch(x, plan)
-    return _Dispatch.apply(backend, x, plan.slots, plan.choices)
+    return apply(_Dispatch, backend, x, plan.slots, plan.choices)
 
 
 def combine(y: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
@@ -89,7 +89,7 @@ def combine(y: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
     backend = choose_backend(ROUTING, y, weights)
     if backend == "reference":
         return reference.combine(y, weights, plan)
-    return _Combine.apply(backend, y, weights.float(), plan.slots, plan.choices)
+    return apply(_Combine, backend, y, weights.float(), plan.slots, plan.choices)
 
 
 def combine_log_mixture(y: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
@@ -103,7 +103,7 @@ def combine_log_mixture(y: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor
     backend = choose_backend(ROUTING, y, weights)
     if backend == "reference":
         return reference.combine_log_mixture(y, weights, plan)
-    return _LogMixture.apply(backend, y, weights.float(), plan.slots, plan.choices)
+    return apply(_LogMixture, backend, y, weights.float(), plan.slots, plan.choices)
 
 
 class _Dispatch(torch.autograd.Function):
