@@ -8,7 +8,7 @@ demo: native
 	fusemoe-kernels train
 
 test: native lint
-	pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 pytest --quiet -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/installed
 	ruff check .
