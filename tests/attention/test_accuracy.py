@@ -120,7 +120,7 @@ def test_any_shape(target, data):
     torch.manual_seed(data.draw(st.integers(0, 1000)))
     inputs = make_inputs(
         target.device,
-        **{name: data.draw(st.integers(1, most), name) for name, most in sizes.items()},
+        **{name: data.draw(st.integers(1, most), label=name) for name, most in sizes.items()},
         mask=data.draw(st.sampled_from(MASKS)),
         shared=data.draw(st.sets(st.sampled_from(["query", "key"]))),
     )

@@ -20,12 +20,21 @@ def test_far_apart_channels(target, dtype, gap):
     inputs["mask"][:] = True
     inputs["mask"][:, :6, 1:3] = False
     inputs["mask"][:, 9:, 1] = False
-    # The GPU kernels' query gradient loses digits to a large offset in the keys (see the limits in
+    # The GPU kernels' query gradient loses digits if channels' keys lie far apart (see the limits in
     # docs/attention.md), so for them the queries make half of the gap.
     native = target.backend == "native"
     shift_scores(inputs, torch.tensor([gap] * 6 + [0] * 6), 1 if native else gap**0.5)
     inputs["query"].requires_grad_(native or dtype == torch.float32)
     check(inputs, scale=1.0)
+
+
+@pytest.mark.parametrize("mask", ["cells", "crowded", "steps"])
+@pytest.mark.parametrize("dropout_p", [0, 0.2])
+def test_keys_that_share_a_large_offset(target, dtype, mask, dropout_p):
+    inputs = make_inputs(target.device, dtype, keys=40, channels=2 if dropout_p else 16, mask=mask)
+    inputs["query"].detach()[..., :2] = 0  # so that the scores themselves stay small
+    inputs["key"].detach()[..., :2] += torch.tensor([40, -40], device=target.device)
+    check(inputs, dropout_p=dropout_p)
 
 
 @pytest.mark.parametrize(("mask", "channels"), [("cells", 140), ("crowded", 16)])

@@ -114,7 +114,21 @@ class Backward {
     has_value_grads_ = true;
     Row* const weights = tile_.weights;
     masked_.differentiate(grad, Tile::matrix(weights), Tile::matrix(score_grads), values);
-    for (int64_t i = 0; i < live; ++i) FK_EACH_VECTOR(v) score_grads[i][v] *= weights[i][v];
+    // Their weighted mean is 0 but for rounding, which an offset in the keys would magnify.
+    Row total;
+    tile_.sum_over_keys(total, [&](int64_t i, int v) { return weights[i][v]; });
+    FK_EACH_VECTOR(v) total[v] = 1.f / total[v];
+    through_softmax(score_grads, total);
+  }
+
+  // From the gradient of the weights, whose sum is 1 / inverse_total, to that of the scores.
+  void through_softmax(Row* grads, const Row& inverse_total) {
+    const Row* const weights = tile_.weights;
+    Row average;
+    tile_.sum_over_keys(average, [&](int64_t i, int v) { return weights[i][v] * grads[i][v]; });
+    FK_EACH_VECTOR(v) average[v] *= inverse_total[v];
+    for (int64_t i = 0; i < sample_.live.count; ++i)
+      FK_EACH_VECTOR(v) grads[i][v] = weights[i][v] * (grads[i][v] - average[v]);
   }
 
   void through_dense(const Slice& grad, Row* score_grads) {
@@ -127,11 +141,9 @@ class Backward {
     }
     multiply(live, p_.channels, Tile::kWidth, sample_.values, Tile::matrix(transposed(grad)),
              Tile::matrix(score_grads), false);
-    Row average;
-    tile_.sum_over_keys(average,
-                        [&](int64_t i, int v) { return weights[i][v] * score_grads[i][v]; });
-    for (int64_t i = 0; i < live; ++i)
-      FK_EACH_VECTOR(v) score_grads[i][v] = weights[i][v] * (score_grads[i][v] - average[v]);
+    Row one;
+    FK_EACH_VECTOR(v) one[v] = splat(1);
+    through_softmax(score_grads, one);
   }
 
   template <bool kDropout>

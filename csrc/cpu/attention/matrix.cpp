@@ -102,7 +102,7 @@ void prefetch_rows(const Slice& from, RowSet rows) {
   const int64_t bytes = from.columns * from.element_bytes();
   if (from.column_stride != 1) return;
   for (int64_t i = 0; i < rows.count && i * bytes < kMostBytes; ++i) {
-    const char* const row = static_cast<char*>(from.part(rows[i], 1).data);
+    const char* const row = static_cast<char*>(from.some_rows(rows[i], 1).data);
     for (int64_t j = 0; j < bytes; j += kLine) __builtin_prefetch(row + j, 0, 2);
   }
 }

@@ -3,6 +3,7 @@
 
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
+#include "cpu/slice.h"
 
 namespace fk::FK_ISA::attention {
 
@@ -37,34 +38,6 @@ struct Matrix {
   float* row(int64_t i) const { return data + i * row_stride; }
   Matrix from_row(int64_t i) const { return {row(i), row_stride, column_stride}; }
   Matrix transposed() const { return {data, column_stride, row_stride}; }
-};
-
-// Two axes of a tensor, of any float type and strides.
-struct Slice {
-  void* data;
-  DType dtype;
-  int64_t rows, columns, row_stride, column_stride;
-
-  // Rows lie along `row_axis` and columns along the last axis, from `offset` elements in.
-  static Slice of(In tensor, int64_t offset, int row_axis) {
-    const int last = tensor.rank - 1;
-    return {tensor.as<char>() + offset * tensor.element_bytes(),
-            tensor.dtype,
-            tensor.size[row_axis],
-            tensor.size[last],
-            tensor.stride[row_axis],
-            tensor.stride[last]};
-  }
-
-  int64_t element_bytes() const { return dtype == DType::kFloat32 ? 4 : 2; }
-
-  // Up to `count` rows, from row `first`.
-  Slice part(int64_t first, int64_t count) const {
-    Slice found = *this;
-    found.data = static_cast<char*>(data) + first * row_stride * element_bytes();
-    found.rows = std::min(count, rows - first);
-    return found;
-  }
 };
 
 // Some rows of a slice, in rising order. No `indices` means the first `count`.

@@ -33,7 +33,7 @@ struct Problem {
   }
 
   Slice tile_of(const Slice& all_queries, int64_t tile) const {
-    return all_queries.part(tile * tile_width, tile_width);
+    return all_queries.some_rows(tile * tile_width, tile_width);
   }
 
   // A tile's rows of the output, or of its gradient.

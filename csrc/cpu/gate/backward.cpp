@@ -106,12 +106,12 @@ const Vec* to_factors(LogitGradient& gradient, In logits, Gate gate, float tempe
 }
 
 // total[e] = the sum over parts of partials[part, e], for one group.
-void add_parts(const float* partials, int64_t parts, const Matrix& total) {
+void add_parts(const float* partials, int64_t parts, const Slice& total) {
   constexpr int64_t kColumns = 256;
   const int64_t chunks = ceil_div(total.columns, kColumns);
   parallel_for(ceil_div(total.rows, kLanes) * chunks, parts * kColumns, [&](int64_t task) {
     const int64_t row = task / chunks * kLanes, column = task % chunks * kColumns;
-    const Matrix block = total.some_rows(row, kLanes).some_columns(column, kColumns);
+    const Slice block = total.some_rows(row, kLanes).some_columns(column, kColumns);
     float sums[kLanes * kColumns];
     for (int64_t r = 0; r < block.rows; ++r)
       for_each_vector(block.columns, [&](int64_t i, int64_t n) {
@@ -157,16 +157,16 @@ void gate_backward(In x, In centroids, In weights, In indices, In logits, In noi
   };
   parallel_tasks(groups * parts * chunks, make_scratch, [&](int64_t task, Scratch& scratch) {
     const int64_t group = task / chunks / parts, part = task / chunks % parts;
-    const auto piece = [&](const Matrix& whole) {
+    const auto piece = [&](const Slice& whole) {
       return whole.some_columns(task % chunks * chunk, chunk);
     };
     float *const rows = scratch.rows.data(), *const panel = rows + kLanes * stride;
     float *const panel_grad = panel + experts * stride, *const grads =
                                                             panel_grad + experts * stride;
-    const Matrix all_rows = piece(Matrix::of(x, group));
+    const Slice all_rows = piece(Slice::of_group(x, group));
     // Zeros under the padding, and as the sum so far.
     std::fill(all_rows.columns == chunk ? panel_grad : rows, grads, 0.f);
-    read_block(piece(Matrix::of(centroids, group)), panel, stride);
+    read_block(piece(Slice::of_group(centroids, group)), panel, stride);
 
     LogitGradient& gradient = scratch.gradient;
     const int64_t end = std::min(tokens, (part + 1) * part_tokens);
@@ -187,18 +187,19 @@ void gate_backward(In x, In centroids, In weights, In indices, In logits, In noi
               gradient.expert.data(), gradient.sparse ? gradient.k : experts});
       if (!wants_x) continue;
       clear_masked(grads, count);
-      write_block(grads, stride, piece(Matrix::of(x_grad, group)).some_rows(start, count));
+      write_block(grads, stride, piece(Slice::of_group(x_grad, group)).some_rows(start, count));
     }
 
     if (!wants_centroids) return;
     const int64_t offset = (group * parts + part) * experts * width;
     write_block(panel_grad, stride,
-                piece(parts == 1 ? Matrix::of(centroids_grad, group)
-                                 : Matrix::of(&partials[offset], experts, width)));
+                piece(parts == 1 ? Slice::of_group(centroids_grad, group)
+                                 : Slice::dense(&partials[offset], experts, width)));
   });
 
   for (int64_t group = 0; group < groups && wants_centroids && parts > 1; ++group)
-    add_parts(&partials[group * parts * experts * width], parts, Matrix::of(centroids_grad, group));
+    add_parts(&partials[group * parts * experts * width], parts,
+              Slice::of_group(centroids_grad, group));
 }
 
 }  // namespace fk::FK_ISA

@@ -20,7 +20,7 @@ struct Rows {
   int64_t count, stride;
 };
 
-Rows rows_of(const Matrix& matrix, float* scratch) {
+Rows rows_of(const Slice& matrix, float* scratch) {
   if (matrix.dtype == DType::kFloat32 && matrix.column_stride == 1 && matrix.columns % kLanes == 0)
     return {reinterpret_cast<float*>(matrix.data), matrix.rows, matrix.row_stride};
   const int64_t stride = round_up(matrix.columns, kLanes) + kLanes;  // not a power of two
@@ -100,8 +100,8 @@ struct Blocks {
                              : gate == kLaplaceL1 ? sum_pairs<kLaplaceL1>
                                                   : sum_pairs<kGaussian>;
     const int64_t group = block / per_group;
-    const Matrix part = Matrix::of(x, group).some_columns(chunk * kChunk, kChunk);
-    const Matrix all = Matrix::of(centroids, group).some_columns(chunk * kChunk, kChunk);
+    const Slice part = Slice::of_group(x, group).some_columns(chunk * kChunk, kChunk);
+    const Slice all = Slice::of_group(centroids, group).some_columns(chunk * kChunk, kChunk);
     const Rows rows = rows_of(part.some_rows(block % per_group * kBlock, kBlock), scratch.x.data());
     for (int64_t e = first_panel * kPanel; e < end_panel * kPanel; e += kPanel)
       sum_of_gate(rows, rows_of(all.some_rows(e, kPanel), scratch.centroids.data()), part.columns,

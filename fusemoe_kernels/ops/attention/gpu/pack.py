@@ -3,7 +3,14 @@
 import triton
 import triton.language as tl
 
-from fusemoe_kernels.ops.attention.gpu.tiles import INFINITY, SEGMENT, operand, peel, summary_of
+from fusemoe_kernels.ops.attention.gpu.tiles import (
+    INFINITY,
+    SEGMENT,
+    centre_between,
+    operand,
+    peel,
+    summary_of,
+)
 
 CHANNELS = tl.constexpr(16)  # that one program packs
 
@@ -114,9 +121,7 @@ def _centres(
         lowest = tl.minimum(lowest, tl.where(seen, x.to(tl.float32), INFINITY))
         highest = tl.maximum(highest, tl.where(seen, x.to(tl.float32), -INFINITY))
         present |= seen.to(tl.int32)
-    low, high = tl.min(lowest, 0), tl.max(highest, 0)
-    nearest = tl.where(low > 0, low, tl.where(high < 0, high, 0.0))
-    return tl.where(tl.abs(nearest) < INFINITY, nearest, 0.0), tl.max(present, 0) > 0
+    return centre_between(tl.min(lowest, 0), tl.max(highest, 0)), tl.max(present, 0) > 0
 
 
 @triton.jit

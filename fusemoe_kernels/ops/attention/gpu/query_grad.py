@@ -12,6 +12,7 @@ from fusemoe_kernels.ops.attention.gpu.tiles import (
     INFINITY,
     VARYING,
     below,
+    centre_between,
     head_start,
     live_length,
     load_tile,
@@ -85,7 +86,7 @@ def query_grad_kernel(
     stats_rows = stats + (head.to(tl.int64) * queries + i) * (3 * CP)
 
     total = tl.zeros([BQ, BD], tl.float32)
-    any_lone = tl.zeros([BQ], tl.float32)
+    any_lone, residue = tl.zeros([BQ], tl.float32), tl.zeros([BQ], tl.float32)
     if seed is None:
         for tile in tl.range(
             first_tile if TILES > 1 else 0, end_tile if TILES > 1 else 1, num_stages=1
@@ -129,7 +130,9 @@ def query_grad_kernel(
                     else:
                         grads += bottom_total[:, None]
                     grads *= below(scores, peak[:, None], live[None, :])
-                    total = dot(operand(grads, INPUT), operand(k, INPUT), total, PRECISION)
+                    factors = operand(grads, INPUT)
+                    total = dot(factors, operand(k, INPUT), total, PRECISION)
+                    residue += tl.sum(factors.to(tl.float32), 1)
 
     if parts is not None:
         if seed is not None or PACKED > CP:
@@ -155,9 +158,37 @@ def query_grad_kernel(
                     CP,
                     PACKED,
                 )
-                total = dot(operand(grads, INPUT), operand(k, INPUT), total, PRECISION)
+                factors = operand(grads, INPUT)
+                total = dot(factors, operand(k, INPUT), total, PRECISION)
+                residue += tl.sum(factors.to(tl.float32), 1)
 
+        # A query's score gradients sum to 0 but for rounding, which the keys' offset magnifies.
+        offset = _shared_offset(key, key_row, live_keys, length, d, D, UNIT)
+        total -= residue[:, None] * offset[None, :]
         part = parts + (split.to(tl.int64) * batch + b) * queries * H * D
         rows = rows_at(part + h.to(tl.int64) * grad_head * D, i, grad_row, D)
         wanted = asked[:, None] & (d < D)[None, :]
         store(rows[:, None] + d[None, :], total * (scale * kept_scale), wanted)
+
+
+@triton.jit
+def _shared_offset(
+    key: tl.tensor,
+    key_row: tl.tensor,
+    live_keys: tl.tensor,
+    length: tl.tensor,
+    d: tl.tensor,
+    D: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> tl.tensor:
+    """The live keys' centre in each dimension. Once all have both signs, the search ends."""
+    low = tl.full(d.shape, INFINITY, tl.float32)
+    high, first = -low, 0
+    while (first < length) & (tl.max(((low > 0) | (high < 0)).to(tl.int32)) > 0):
+        j = first + tl.arange(0, 16)
+        live = tl.load(live_keys + j, j < length, 0.0) != 0
+        k = load_tile(rows_at(key, j, key_row, UNIT), live, d, D).to(tl.float32)
+        low = tl.minimum(low, tl.min(tl.where(live[:, None], k, INFINITY), 0))
+        high = tl.maximum(high, tl.max(tl.where(live[:, None], k, -INFINITY), 0))
+        first += 16
+    return centre_between(low, high)

@@ -147,3 +147,10 @@ def undropped(
 def below(scores: tl.tensor, peak: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """Weights from recomputed scores, which may exceed their saved peak by a rounding."""
     return tl.exp(tl.minimum(tl.where(wanted, scores, -INFINITY) - peak, 0.0))
+
+
+@triton.jit
+def centre_between(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """The point of [low, high] nearest to 0, or 0 if that is not finite."""
+    nearest = tl.where(low > 0, low, tl.where(high < 0, high, 0.0))
+    return tl.where(tl.abs(nearest) < INFINITY, nearest, 0.0)

@@ -1,4 +1,4 @@
-#include "cpu/gate/matrix.h"
+#include "cpu/gate/blocks.h"
 
 #include "cpu/shuffles.h"
 
@@ -15,7 +15,7 @@ FK_INLINE void for_each_square(int64_t rows, int64_t columns, Body&& body) {
 }
 
 template <class T>
-void read_typed(const Matrix from, float* to, int64_t stride) {
+void read_typed(const Slice from, float* to, int64_t stride) {
   const T* const data = reinterpret_cast<const T*>(from.data);
   if (from.column_stride == 1) {
     for (int64_t row = 0; row < from.rows; ++row)
@@ -44,7 +44,7 @@ void read_typed(const Matrix from, float* to, int64_t stride) {
 
 // Outputs are dense, so one of their strides is 1 unless they hold a single element.
 template <class T>
-void write_typed(const float* from, int64_t stride, const Matrix to) {
+void write_typed(const float* from, int64_t stride, const Slice to) {
   T* const data = reinterpret_cast<T*>(to.data);
   if (to.column_stride == 1 || to.columns == 1) {
     for (int64_t row = 0; row < to.rows; ++row)
@@ -67,11 +67,11 @@ void write_typed(const float* from, int64_t stride, const Matrix to) {
 
 }  // namespace
 
-void read_block(const Matrix& from, float* to, int64_t stride) {
+void read_block(const Slice& from, float* to, int64_t stride) {
   with_float_type(from.dtype, [&](auto type) { read_typed<decltype(type)>(from, to, stride); });
 }
 
-void write_block(const float* from, int64_t stride, const Matrix& to) {
+void write_block(const float* from, int64_t stride, const Slice& to) {
   with_float_type(to.dtype, [&](auto type) { write_typed<decltype(type)>(from, stride, to); });
 }
 
