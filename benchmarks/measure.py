@@ -63,7 +63,7 @@ class Runner:
 
     @property
     def seconds(self):
-        return statistics.median(self.samples[1:] or self.samples)
+        return statistics.median(self.samples)
 
     def gpu_seconds(self):
         """Time on the GPU with the host out of the way, as under a CUDA graph.

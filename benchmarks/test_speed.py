@@ -27,7 +27,7 @@ def test_speed(entry, benchmark, request):
     cutoff = max(3 * min(rival.seconds for rival in rivals), 0.1)
     close = [rival for rival in rivals if rival.seconds <= cutoff]
     turn_seconds = sum(runner.seconds * runner.calls_per_turn for runner in (ours, *close))
-    turns = min(15, max(3, int(SECONDS_PER_CASE / turn_seconds)))
+    turns = min(15, max(2 if turn_seconds > 2 else 5, int(SECONDS_PER_CASE / turn_seconds)))
     our_calls, calls_made = ours.calls_per_turn, itertools.count()
 
     def rivals_turn():
