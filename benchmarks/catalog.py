@@ -69,6 +69,7 @@ def named_workloads():
     return [
         *firsts,
         *([step] if DEVICE == "cuda" else []),
+        step._replace(subject="training step under torch.compile", build=layers.compiled_step),
         *(entry for entries in by_subject for entry in entries[1:]),
         *(_forward_alone(entry) for entry in firsts),
         *(entry._replace(dtype=t) for t in DTYPES if t != MAIN_DTYPE for entry in firsts),

@@ -14,7 +14,7 @@ from fusemoe_kernels.accuracy import relative_error
 
 # Both sides round, and the rivals also round between their steps.
 AGREEMENT = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
-TURN_SECONDS = 0.02  # shorter calls are repeated within one turn
+TURN_SECONDS = 0.05  # shorter calls are repeated within one turn
 
 
 class Runner:

@@ -38,7 +38,7 @@ class PlainMoE(nn.Module):
         self.layer, self.choose, self.formulation = layer, choose, experts
         self.capacity = None
 
-    def forward(self, x):
+    def forward(self, x, routing=None):
         layer, pool = self.layer, self.layer.experts
         centroids = layer.gate.centroids.view(-1, layer.num_experts, layer.width)
         routers = zip(x.reshape(len(centroids), -1, layer.width), centroids, strict=True)

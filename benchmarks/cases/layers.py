@@ -60,7 +60,7 @@ def moe(shape, dtype, device):
     )
 
 
-def training_step(shape, dtype, device, step_class=demo.TrainingStep):
+def training_step(shape, dtype, device, step_class=demo.TrainingStep, compiled=False):
     """Loss, gradients, clipping, AdamW and weight averaging; 16-bit dtypes through autocast.
 
     The learning rate is 0, so that all sides keep the same weights. The baselines have no dropout.
@@ -72,7 +72,15 @@ def training_step(shape, dtype, device, step_class=demo.TrainingStep):
         step = step_class(model, recipe)
         return lambda: step(inputs, labels)
 
-    return _model_case(model, stepper, dtype, device)
+    case = _model_case(model, stepper, dtype, device)
+    if compiled:
+        model.compile(dynamic=False)
+    return case
+
+
+def compiled_step(shape, dtype, device):
+    """Our model under torch.compile too."""
+    return training_step(shape, dtype, device, compiled=True)
 
 
 def graphed_step(shape, dtype, device):

@@ -232,9 +232,10 @@ class FuseMoE(nn.Module):
                 raise type(error)(f"inputs[{name!r}]: {error}") from None
             encodings.append(tokens.transpose(0, 1).expand(self.num_queries, -1, -1))
             mask = torch.ones_like(given[0], dtype=torch.bool) if given[-1] is None else given[-1]
-            hidden = mask.logical_not()  # `any` would not do: over no steps, it is True in ONNX
-            absent.append(hidden if mask.ndim == 1 else hidden.flatten(1).all(1))
-        return self.missing(torch.stack(encodings), ~torch.stack(absent)[:, None])
+            # `any` over no steps is True in ONNX, and the CPU reduces bytes far faster than bools.
+            hidden = mask.logical_not().byte()
+            absent.append(hidden if mask.ndim == 1 else hidden.flatten(1).all(1).byte())
+        return self.missing(torch.stack(encodings), torch.stack(absent)[:, None] == 0)
 
     def _nothing(self, name: str, like: Tensor) -> Sequence[Any]:
         batch, channels = like.shape[0], self.modalities[name]
