@@ -15,6 +15,7 @@ from fusemoe_kernels.accuracy import relative_error
 # Both sides round, and the rivals also round between their steps.
 AGREEMENT = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 TURN_SECONDS = 0.05  # shorter calls are repeated within one turn
+VERY_SLOW_SECONDS = 3
 
 
 class Runner:
@@ -23,7 +24,7 @@ class Runner:
     def __init__(self, contender, backward, accumulate, device):
         self.contender, self.backward, self.accumulate = contender, backward, accumulate
         self.on_gpu, self.output_grads = device == "cuda", None
-        self.samples = []
+        self.samples, self.peak = [], None
 
     def __call__(self):
         """The outputs, and the gradient of each leaf."""
@@ -49,17 +50,20 @@ class Runner:
         self.samples.append(time.perf_counter() - start)
 
     def warm_up(self):
-        """Some contenders compile or capture on a later call. One that is just slow runs once."""
-        self.sample()
-        if "compiled" in self.contender.name or self.seconds < 0.1:
-            for _ in range(3 if self.on_gpu else 0):
-                self()
-            self.samples.clear()
+        """Take the peak memory, and a first sample. For a very slow call, one run gives both."""
+        for _ in range(4 if self.on_gpu else "compiled" in self.contender.name):
+            self()  # some compile or capture only on a later call
+        start = time.perf_counter()
+        self.peak = self.peak_bytes()
+        if (seconds := time.perf_counter() - start) > VERY_SLOW_SECONDS:
+            self.samples.append(seconds)
+        else:
             self.sample()
 
     @property
     def calls_per_turn(self):
-        return max(1, min(50, int(TURN_SECONDS / self.seconds)))
+        """Several, as in a training loop: the first after a rival's finds caches and pages cold."""
+        return 1 if self.seconds > 1.5 else max(3, min(50, int(TURN_SECONDS / self.seconds)))
 
     @property
     def seconds(self):

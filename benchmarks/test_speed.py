@@ -6,7 +6,7 @@ import torch
 
 from benchmarks import machine
 from benchmarks.catalog import BOTH
-from benchmarks.measure import AGREEMENT, Runner, check
+from benchmarks.measure import AGREEMENT, VERY_SLOW_SECONDS, Runner, check
 
 SECONDS_PER_CASE = 1.0
 
@@ -23,8 +23,8 @@ def test_speed(entry, benchmark, request):
 
     for runner in runners:
         runner.warm_up()
-    # A rival that is both slow and far behind needs no more samples.
-    cutoff = max(3 * min(rival.seconds for rival in rivals), 0.1)
+    # A rival that is very slow, or slow and far behind, needs no more samples.
+    cutoff = min(max(3 * min(rival.seconds for rival in rivals), 0.1), VERY_SLOW_SECONDS)
     close = [rival for rival in rivals if rival.seconds <= cutoff]
     turn_seconds = sum(runner.seconds * runner.calls_per_turn for runner in (ours, *close))
     turns = min(15, max(2 if turn_seconds > 2 else 5, int(SECONDS_PER_CASE / turn_seconds)))
@@ -44,7 +44,7 @@ def test_speed(entry, benchmark, request):
         case.traffic[backward] / machine.bandwidth(),
     )
     for runner in runners:
-        gpu_seconds, peak_bytes = runner.gpu_seconds(), runner.peak_bytes()
+        gpu_seconds, peak_bytes = runner.gpu_seconds(), runner.peak
         row = {
             "subject": entry.subject,
             "workload": entry.workload,
