@@ -20,8 +20,8 @@ def test_far_apart_channels(target, dtype, gap):
     inputs["mask"][:] = True
     inputs["mask"][:, :6, 1:3] = False
     inputs["mask"][:, 9:, 1] = False
-    # The GPU kernels' query gradient loses digits if channels' keys lie far apart (see the limits in
-    # docs/attention.md), so for them the queries make half of the gap.
+    # The GPU kernels' query gradient loses digits if channels' keys lie far apart (see the limits
+    # in docs/attention.md), so for them the queries make half of the gap.
     native = target.backend == "native"
     shift_scores(inputs, torch.tensor([gap] * 6 + [0] * 6), 1 if native else gap**0.5)
     inputs["query"].requires_grad_(native or dtype == torch.float32)
