@@ -32,7 +32,7 @@ sanitize: $(VENV)/installed
 	mkdir -p build/sanitize
 	cp -Rp CMakeLists.txt setup.py pyproject.toml README.md csrc python fusemoe_kernels tests \
 		build/sanitize
-	rm build/sanitize/fusemoe_kernels/*.so
+	rm -f build/sanitize/fusemoe_kernels/*.so
 	cd build/sanitize && FUSEMOE_SANITIZE=ON FUSEMOE_CUDA=0 python setup.py --quiet build_ext --inplace
 	cd build/sanitize && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \

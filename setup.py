@@ -54,7 +54,7 @@ class CMakeBuild(build_ext):
 
         target = Path(self.get_ext_fullpath(ext.name)).resolve()
         configure = [
-            *("cmake", "-S", str(ROOT), "-B", self.build_temp, "-G", "Ninja", "--fresh"),
+            *("cmake", "-S", str(ROOT), "-B", self.build_temp, "-G", "Ninja"),
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={target.parent}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
@@ -63,7 +63,7 @@ class CMakeBuild(build_ext):
         # An nvcc that rejects this machine's C++ compiler fails here; the rest can still be built.
         if not cuda or subprocess.run([*configure, "-DFUSEMOE_CUDA=ON", *cuda]).returncode:
             self.warn("no usable nvcc: building without the CUDA routing kernels")
-            subprocess.run(configure, check=True)
+            subprocess.run([*configure, "--fresh"], check=True)
         subprocess.run(["cmake", "--build", self.build_temp], check=True)
 
 

@@ -1,7 +1,6 @@
 """`fusemoe-kernels check`: which backend serves each operation, and whether it is right."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ OPERATIONS = {
     ROUTING: "route, dispatch, combine, combine_log_mixture",
     EXPERTS: "expert_ffn, grouped_linear",
 }
-TOKENS, WIDTH, HIDDEN, NUM_EXPERTS, TOP_K = 70, 37, 41, 6, 2
+TOKENS, WIDTH, NUM_EXPERTS, TOP_K = 70, 37, 6, 2
 
 
 class Probe(NamedTuple):
@@ -88,7 +87,8 @@ def _probes(dtype: torch.dtype, device: torch.device) -> Iterator[Probe]:
     def normal(*shape: int, scale: float = 1.0) -> Tensor:
         return (scale * torch.randn(shape, generator=generator)).to(device, dtype).requires_grad_()
 
-    return itertools.chain(_attention(normal), _gate(normal), _routing_and_experts(normal))
+    for family in (_attention, _gate, _routing, _experts):
+        yield from family(normal)
 
 
 def _attention(normal: Callable[..., Tensor]) -> Iterator[Probe]:
@@ -97,6 +97,14 @@ def _attention(normal: Callable[..., Tensor]) -> Iterator[Probe]:
     yield Probe("mtand_attention", fk.mtand_attention, inputs)
     yield Probe("mtand_attention, far-apart scores", fk.mtand_attention, inputs | {"scale": 8.0})
     yield Probe("mtand_attention, dropout", fk.mtand_attention, inputs | {"dropout_p": 0.2})
+    large = {
+        "query": normal(1, 1, 70, 128),
+        "key": normal(2, 1, 90, 128),
+        "value": normal(2, 90, 82),
+    }
+    yield Probe(
+        "mtand_attention, large tiles", fk.mtand_attention, large | {"mask": normal(2, 90, 82) > 1}
+    )
 
 
 def _gate(normal: Callable[..., Tensor]) -> Iterator[Probe]:
@@ -113,31 +121,42 @@ def _gate(normal: Callable[..., Tensor]) -> Iterator[Probe]:
     )
 
 
-def _routing_and_experts(normal: Callable[..., Tensor]) -> Iterator[Probe]:
+def _routing(normal: Callable[..., Tensor]) -> Iterator[Probe]:
     # The last expert is idle, and the capacity drops some choices and reroutes others.
-    ranked = normal(TOKENS, NUM_EXPERTS - 1).argsort(-1)
-    options = {"capacity": 26, "priority": normal(TOKENS).detach(), "fallback": ranked[:, TOP_K:-2]}
+    ranked, priority = normal(TOKENS, NUM_EXPERTS - 1).argsort(-1), normal(TOKENS).detach()
+    options: dict[str, Any] = {"capacity": 26, "fallback": ranked[:, TOP_K:-2]}
     plan = fk.reference.route(ranked[:, :TOP_K], NUM_EXPERTS, **options)
 
-    def route(**options: Any) -> Tensor:
-        fields = fk.route(ranked[:, :TOP_K], NUM_EXPERTS, **options)
+    def route(priority: Tensor) -> Tensor:
+        fields = fk.route(ranked[:, :TOP_K], NUM_EXPERTS, priority=priority, **options)
         return torch.cat([field.flatten() for field in fields]).float()
 
-    x, y = normal(TOKENS, WIDTH), normal(plan.num_rows, WIDTH)
-    mixing = {"weights": normal(TOKENS, TOP_K).float().softmax(-1), "plan": plan}
-    yield Probe("route", route, options | {"priority": options["priority"].float()})
-    yield Probe("dispatch", fk.dispatch, {"x": x, "plan": plan})
-    yield Probe("combine", fk.combine, {"y": y} | mixing)
-    yield Probe("combine_log_mixture", fk.combine_log_mixture, {"y": y} | mixing)
+    yield Probe("route", route, {"priority": priority.float()})
+    yield Probe("dispatch", fk.dispatch, {"x": normal(TOKENS, WIDTH), "plan": plan})
+    weights = normal(TOKENS, TOP_K).float().softmax(-1)
+    mixing = {"y": normal(plan.num_rows, WIDTH), "weights": weights, "plan": plan}
+    yield Probe("combine", fk.combine, mixing)
+    yield Probe("combine_log_mixture", fk.combine_log_mixture, mixing)
 
-    small = functools.partial(normal, NUM_EXPERTS, scale=0.2)
-    linear = {"rows": y, "weight": small(HIDDEN, WIDTH), "bias": small(HIDDEN), "plan": plan}
-    yield Probe("grouped_linear", fk.grouped_linear, linear)
-    for width, dropout_p, name in [
-        (WIDTH, 0.0, "narrow"),
-        (WIDTH, 0.2, "dropout"),
-        (300, 0.0, "wide"),
+
+def _experts(normal: Callable[..., Tensor]) -> Iterator[Probe]:
+    """These sizes each take other kernels or tiles on a GPU."""
+    stacked = functools.partial(normal, NUM_EXPERTS, scale=0.2)
+    for name, tokens, width, hidden, dropout_p in [
+        ("odd sizes, dropout", 200, WIDTH, 41, 0.2),
+        ("few rows", 5, 264, 72, 0.0),
+        ("narrow", 600, 128, 128, 0.0),
+        ("wide", 300, 264, 136, 0.0),
     ]:
-        up = {"x": normal(TOKENS, width), "w1": small(HIDDEN, width), "b1": small(HIDDEN)}
-        down = {"w2": small(width, HIDDEN), "b2": small(width), "dropout_p": dropout_p}
-        yield Probe(f"expert_ffn, {name}", fk.expert_ffn, up | down | mixing)
+        indices = normal(tokens, NUM_EXPERTS - 1).argsort(-1)[:, :TOP_K]
+        plan = fk.reference.route(indices, NUM_EXPERTS)
+        routed = {
+            "x": normal(tokens, width),
+            "weights": normal(tokens, TOP_K).float(),
+            "plan": plan,
+        }
+        up = {"w1": stacked(hidden, width), "b1": stacked(hidden)}
+        down = {"w2": stacked(width, hidden), "b2": stacked(width), "dropout_p": dropout_p}
+        yield Probe(f"expert_ffn, {name}", fk.expert_ffn, routed | up | down)
+    linear = {"rows": normal(plan.num_rows, width), "weight": up["w1"], "bias": up["b1"]}
+    yield Probe("grouped_linear", fk.grouped_linear, linear | {"plan": plan})
