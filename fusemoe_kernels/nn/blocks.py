@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import Device, init_linear, new_parameter
+from fusemoe_kernels.nn.common import Device, init_linear, new_parameter, regroup
 from fusemoe_kernels.nn.dropout import Dropout
 from fusemoe_kernels.nn.multimodal import MultimodalMoE
 from fusemoe_kernels.nn.routed import Routing
@@ -61,7 +61,7 @@ class LinearMixer(nn.Module):
         init_linear(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        columns = x.reshape(*self.weight.shape[:2], x.shape[2] * x.shape[3])
+        columns = regroup(x, *self.weight.shape[:2], x.shape[2] * x.shape[3])
         return torch.bmm(self.weight, columns).view(x.shape)
 
     def extra_repr(self) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusemoe_kernels.runtime.backend import exporting
 from fusemoe_kernels.runtime.checks import check_same, check_tensor
 
 Device = torch.device | str | int | None
@@ -23,6 +24,11 @@ def init_linear(weight: Tensor, bias: Tensor | None = None) -> None:
     nn.init.uniform_(weight, -bound, bound)
     if bias is not None:
         nn.init.uniform_(bias, -bound, bound)
+
+
+def regroup(x: Tensor, *shape: int) -> Tensor:
+    """`reshape`. Merging some of many axes gives torch 2.11 strides that it cannot export."""
+    return x.flatten().view(shape) if exporting() else x.reshape(shape)
 
 
 def zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fusemoe_kernels.nn.balance import auxiliary_loss
-from fusemoe_kernels.nn.common import check_features, check_token_mask
+from fusemoe_kernels.nn.common import check_features, check_token_mask, regroup
 from fusemoe_kernels.nn.gate_calls import call_gate
 from fusemoe_kernels.nn.parts import build_gate
 from fusemoe_kernels.nn.routed import RoutedLayer, Routing
@@ -49,7 +49,7 @@ class MoE(RoutedLayer):
         check_token_mask("token_mask", token_mask, "x", x)
         if x.ndim == 2:
             return x, token_mask
-        return x.reshape(-1, self.width), None if token_mask is None else token_mask.flatten()
+        return regroup(x, -1, self.width), None if token_mask is None else token_mask.flatten()
 
 
 class HierarchicalMoE(MoE):

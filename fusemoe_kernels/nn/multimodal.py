@@ -17,6 +17,7 @@ from fusemoe_kernels.nn.common import (
     check_stacked,
     check_token_mask,
     distinct_names,
+    regroup,
 )
 from fusemoe_kernels.nn.gate_calls import call_gate
 from fusemoe_kernels.nn.gates import Noise
@@ -95,7 +96,7 @@ class MultimodalMoE(RoutedLayer):
             check_token_mask(f"token_mask[{name!r}]", token_mask.get(name), f"inputs[{name!r}]", x)
 
         given = [name for name in self.modalities if name in inputs]
-        rows = {name: inputs[name].reshape(-1, self.width) for name in given}
+        rows = {name: regroup(inputs[name], -1, self.width) for name in given}
         shapes = {
             name: inputs[name].shape[:-1] if name in rows else (0,) for name in self.modalities
         }
@@ -114,7 +115,7 @@ class MultimodalMoE(RoutedLayer):
         shape = inputs.shape[1:-1]
         mask = None if token_mask is None else token_mask.flatten()
         shapes = {name: shape for name in self.modalities}
-        return inputs.reshape(-1, self.width), mask, shapes, (math.prod(shape),) * count
+        return regroup(inputs, -1, self.width), mask, shapes, (math.prod(shape),) * count
 
     def _choose(
         self, x: Tensor, mask: Tensor | None, sizes: tuple[int, ...]

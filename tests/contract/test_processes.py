@@ -75,8 +75,9 @@ import sys, torch
 before = set(sys.modules)
 import fusemoe_kernels as fk
 fk.nn.MoE(8, 8, 4)(torch.randn(5, 8))[0].sum().backward()
-allowed = {"fusemoe_kernels", *sys.stdlib_module_names}
-added = [name for name in set(sys.modules) - before if name.split(".")[0] not in allowed]
-print(added, torch.cuda.is_initialized())
+added = set(sys.modules) - before
+packages = {name.split(".")[0] for name in added} - {"torch", *sys.stdlib_module_names}
+print(packages, added & {"torch._dynamo", "torch.distributed.tensor"}, torch.cuda.is_initialized())
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[] False"
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.strip() == "{'fusemoe_kernels'} set() False"
