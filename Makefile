@@ -51,9 +51,11 @@ test-install: $(VENV)/installed
 
 NATIVE_SOURCES := CMakeLists.txt setup.py $(shell find csrc python -type f)
 
-native: $(VENV)/built
+# A make of its own, which sees that a fresh installation has just built the extension.
+native: $(VENV)/installed
+	@$(MAKE) --silent $(VENV)/built
 
-$(VENV)/built: $(VENV)/installed $(NATIVE_SOURCES)
+$(VENV)/built: $(NATIVE_SOURCES)
 	python setup.py --quiet build_ext --inplace
 	touch $@
 
