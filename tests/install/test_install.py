@@ -15,6 +15,19 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 OLDEST, NEWEST = ["torch==2.11.0", "numpy<2.4"], ["torch", "numpy"]
 
+# Every family's kernels, once: emulation is too slow for `check`.
+ONE_STEP = """
+import sys
+sys.modules["numpy"] = None  # its BLAS may be told to use this machine's instructions
+import torch, fusemoe_kernels as fk, fusemoe_kernels._native as native
+model = fk.nn.FuseMoE({"a": 3}, 1, width=16, depth=1, num_queries=4)
+inputs = {"a": (torch.randn(2, 5, 3), torch.rand(2, 5), torch.rand(2, 5, 3) < 0.5)}
+found, aux_loss = model(inputs)
+(found.sum() + aux_loss).backward()
+with fk.use_backend("reference"):
+    print(native.instruction_set(), torch.allclose(found, model(inputs)[0], atol=1e-5))
+"""
+
 
 def run(*command, cwd, **variables):
     inherited = {
@@ -95,7 +108,7 @@ def test_the_wheel_runs_on_older_processors(distributions, processor, expected, 
     environment = Environment(tmp_path, NEWEST)
     environment.pip("install", distributions[1])
     emulated = ("qemu-x86_64", "-cpu", processor, environment.python)
-    assert f"({expected}," in run(*emulated, "-m", "fusemoe_kernels", "check", cwd=tmp_path)
+    assert run(*emulated, "-c", ONE_STEP, cwd=tmp_path).count(f"{expected} True") == 1
 
 
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs an Arm cross compiler")
