@@ -31,6 +31,7 @@ def attention(shape, dtype, device):
             flex = baselines.attention_flex
             rivals += eager_and_compiled("flex", flex, *inputs, blocks, leaves=leaves, eager=False)
     ours = Contender("fused", lambda: fk.mtand_attention(*inputs), leaves)
+    rivals = distrust_ratios(rivals, dtype)
     return Case(ours, rivals, *_least_work(*inputs))
 
 
@@ -43,6 +44,11 @@ def attention_with_dropout(shape, dtype, device):
         "published", _published_with_dropout, *inputs, leaves=leaves, exact=False
     )
     return Case(ours, rivals, *_least_work(*inputs))
+
+
+def distrust_ratios(rivals, dtype):
+    """In float16 the floor on a ratio's divisor is 0, so an empty channel gives NaN."""
+    return [r._replace(exact=r.name == "published" or dtype != torch.float16) for r in rivals]
 
 
 def _published_with_dropout(q, k, v, mask):

@@ -7,6 +7,7 @@ import torch
 import fusemoe_kernels as fk
 from benchmarks import baselines
 from benchmarks.case import Case, Contender, eager_and_compiled, leaf
+from benchmarks.cases.attention import distrust_ratios
 from benchmarks.plain_layers import PlainAttention, PlainMoE, formulations, plain_model
 from fusemoe_kernels import demo
 
@@ -34,6 +35,7 @@ def time_attention(shape, dtype, device):
     fast = PlainAttention(layer, baselines.attention_two_matmuls)
     rivals = [Contender("published", lambda: published(*inputs), leaves)]
     rivals += eager_and_compiled("two matmuls", fast, *inputs, leaves=leaves)
+    rivals = distrust_ratios(rivals, dtype)
     return Case(
         Contender("fused", lambda: layer(*inputs), leaves), rivals, tolerance=GRADIENT_NOISE[dtype]
     )
@@ -110,6 +112,8 @@ def _model_case(model, runner, dtype, device):
                     f"{name}, compiled", _compiled_after_first_call(compiled), name != "grouped"
                 )
             )
+    if dtype == torch.float16:
+        rivals = distrust_ratios(rivals, dtype)
     return Case(contender("fused", model), rivals, tolerance=1e-3)
 
 
