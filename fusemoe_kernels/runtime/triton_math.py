@@ -24,6 +24,13 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def round_to_tf32(x: tl.tensor) -> tl.tensor:
+    """The nearest float32 that a tf32 product reads whole. Tensor cores would truncate."""
+    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
 def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
 
@@ -37,6 +44,21 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
         result = tl.dot(a, b, total, input_precision=PRECISION)
     else:
         result = tl.dot(a, b, total)
+    return result
+
+
+@triton.jit
+def dot_rows(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """total + a @ b.T, for products that another kernel must find again from other tiles.
+
+    Tensor cores sum every element in one order. In the interpreter's BLAS it depends on the place.
+    """
+    if INTERPRETED:
+        result = tl.sum(_as_read(a, PRECISION)[:, None, :] * _as_read(b, PRECISION)[None, :, :], 2)
+        if total is not None:
+            result += total
+    else:
+        result = dot(a, tl.trans(b), total, PRECISION)
     return result
 
 

@@ -5,13 +5,13 @@ import torch
 
 import fusemoe_kernels as fk
 from tests.attention.cases import assert_same_bits, check, make_inputs, results
-from tests.support.targets import CPU, KERNEL_TARGETS, TRITON, on_targets
+from tests.support.targets import CPU, HAS_GPU, KERNEL_TARGETS, TRITON, on_targets
 
 
-def shift_scores(inputs, shifts, query=1):
+def shift_scores(inputs, shifts):
     """Add about shifts[j] to key j's scores, at scale 1."""
-    inputs["query"].detach()[..., 0] = query
-    inputs["key"].detach()[..., 0] = shifts / query
+    inputs["query"].detach()[..., 0] = 1
+    inputs["key"].detach()[..., 0] = shifts
 
 
 @pytest.mark.parametrize("gap", [25, 45, 3000])
@@ -20,12 +20,61 @@ def test_far_apart_channels(target, dtype, gap):
     inputs["mask"][:] = True
     inputs["mask"][:, :6, 1:3] = False
     inputs["mask"][:, 9:, 1] = False
-    # The GPU kernels' query gradient loses digits if channels' keys lie far apart (see the limits
-    # in docs/attention.md), so for them the queries make half of the gap.
-    native = target.backend == "native"
-    shift_scores(inputs, torch.tensor([gap] * 6 + [0] * 6), 1 if native else gap**0.5)
-    inputs["query"].requires_grad_(native or dtype == torch.float32)
+    shift_scores(inputs, torch.tensor([gap] * 6 + [0] * 6))
     check(inputs, scale=1.0)
+
+
+@pytest.mark.parametrize(("offset", "dropout_p"), [(30, 0), (800, 0), (800, 0.2)])
+def test_far_apart_keys_with_close_scores(target, dtype, offset, dropout_p):
+    """More keys than a tile holds, so that the running peak moves."""
+    inputs = make_inputs(
+        target.device, dtype, batch=1, queries=24, keys=130, channels=2, mask="crowded"
+    )
+    inputs["mask"][:, ::2, 0] = inputs["mask"][:, 1::2, 1] = False
+    inputs["value"].detach().add_(2)
+    inputs["query"].detach()[..., 0] = 0
+    inputs["key"].detach()[..., 0] = torch.tensor([offset, -offset] * 65)
+    check(inputs, dropout_p=dropout_p)
+
+
+@pytest.mark.parametrize("mask", ["crowded", "steps"])
+@pytest.mark.parametrize("lead", [5, 8, 1000])
+def test_one_key_takes_all_the_weight(target, dtype, mask, lead):
+    inputs = make_inputs(target.device, dtype, batch=1, queries=24, channels=4, mask=mask)
+    inputs["mask"][:, 1] = True
+    inputs["query"].detach().mul_(0.3)
+    shift_scores(inputs, lead * (torch.arange(9) == 1))
+    check(inputs, scale=1.0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [dict(mask="steps"), dict(grads=("key",)), dict(head_dim=136), dict(channels=40)],
+    ids=str,
+)
+def test_a_very_large_query_attends_to_one_key(target, dtype, options):
+    inputs = make_inputs(target.device, dtype, batch=1, **dict(channels=4, mask="full") | options)
+    inputs["query"].detach()[:, :, 0, -4:] *= 10_000
+    check(inputs)
+
+
+def test_close_values_far_from_one_that_is_not_attended_to(target, dtype):
+    inputs = make_inputs(target.device, dtype, queries=24, channels=4, mask="full")
+    inputs["value"].detach().add_(64)[:, 1] = 0.3
+    shift_scores(inputs, -25 * (torch.arange(9) == 1))
+    check(inputs, scale=1.0)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="only the interpreter shows which device functions ran")
+@on_targets(TRITON)
+@pytest.mark.parametrize("mask", ["cells", "steps"])
+def test_ordinary_inputs_stay_on_the_tensor_cores(target, dtype, mask, monkeypatch):
+    for module in ("query_grad", "key_grad"):
+        monkeypatch.delattr(f"fusemoe_kernels.ops.attention.gpu.{module}.lone_score_grads")
+    inputs = make_inputs(target.device, dtype, batch=1, queries=24, keys=130, mask=mask)
+    inputs["value"].detach().add_(2)
+    inputs["key"].detach().add_(2)
+    check(inputs)
 
 
 @pytest.mark.parametrize("mask", ["cells", "crowded", "steps"])

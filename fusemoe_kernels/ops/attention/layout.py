@@ -9,6 +9,7 @@ summary [B, 2 * CP + Lk + segments]
 stats [B, H, Lq, 3 * CP]
     For each channel: its result less its centre, 1 / its sum of weights, and the peak score that
     the weights are measured from. The inverse is negated if that peak is the channel's own.
+    The peak is in the units of gpu/tiles.py's `score_tile`.
 """
 
 import torch

@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fusemoe_kernels.ops.attention.gpu.pack import CHANNELS, live_steps, observed_tile
-from fusemoe_kernels.ops.attention.gpu.parts import sum_parts
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
 from fusemoe_kernels.runtime.triton_math import store
+from fusemoe_kernels.runtime.triton_parts import add_parts
 
 ROWS = tl.constexpr(64)  # times in one program
 WAVES = tl.constexpr(16)  # features in one step
@@ -58,7 +58,7 @@ def embed_series_backward(
         *(times.numel(), query_times.numel()),
         E=len(phases),
     )
-    sum_parts(parts, waves_grad)
+    add_parts(parts, waves_grad)
 
 
 def _row_tiles(times: Tensor, query_times: Tensor) -> int:

@@ -17,8 +17,9 @@ from fusemoe_kernels.ops.attention.gpu.tiles import (
     load_tile,
     operand,
     peel,
-    products,
+    power,
     rows_at,
+    score_tile,
     summary_of,
     undropped,
 )
@@ -86,9 +87,10 @@ def forward_kernel(
             j = first + tl.arange(0, BK)
             inside, k_rows = j < length, rows_at(key, j, key_row, UNIT)
             k = load_tile(k_rows, inside, d, D)
-            scores = products(q, q_rows, asked, k, k_rows, inside, D, PRECISION) * scale
+            scores = score_tile(q, q_rows, asked, k, k_rows, inside, scale, D, PRECISION)
             live = tl.load(live_keys + j, inside, 0.0) != 0
-            weights, decay, peak = _weigh(tl.where(live[None, :], scores, -INFINITY), peak)
+            scores = tl.where(live[None, :], scores, -INFINITY)
+            weights, decay, peak = _weigh(scores, peak, INPUT, not INPUT.is_fp32())
             factors, packed_rows = operand(weights, INPUT), rows_at(packed, j, 1, PACKED)
             top = dot(
                 factors, load_tile(packed_rows, inside, c, CP), top * decay[:, None], PRECISION
@@ -130,12 +132,12 @@ def forward_kernel(
                 k_rows, packed_rows = rows_at(key, j, key_row, UNIT), rows_at(packed, j, 1, PACKED)
                 inside = j < length
                 k = load_tile(k_rows, inside, d, D)
-                scores = products(q, q_rows, asked, k, k_rows, inside, D, PRECISION) * scale
+                scores = score_tile(q, q_rows, asked, k, k_rows, inside, scale, D, PRECISION)
                 live = tl.load(live_keys + j, inside, 0.0) != 0
                 seen = channel_cells(packed_rows, live, channel, CP, PACKED)
                 others = tl.where(j < even_end, 0.0, -INFINITY)
                 scores = tl.where(seen[None, :], scores, others[None, :])
-                weights, decay, own_peak = _weigh(scores, own_peak)
+                weights, decay, own_peak = _weigh(scores, own_peak, INPUT, False)
                 x = tl.load(packed_rows + channel, j < end, 0.0).to(tl.float32)
                 cells = (head.to(tl.int64) * keys + j) * C + channel
                 kept = undropped(weights, seed, cells[None, :], i[:, None], threshold)
@@ -154,7 +156,11 @@ def forward_kernel(
 
 
 @triton.jit
-def _weigh(scores: tl.tensor, peak: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _weigh(
+    scores: tl.tensor, peak: tl.tensor, INPUT: tl.constexpr, WHOLE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One step of a running softmax: the weights, the earlier sums' factor, and the new peak."""
     higher = tl.maximum(peak, tl.max(scores, 1))
-    return tl.exp(scores - higher[:, None]), tl.exp(peak - higher), higher
+    if WHOLE:  # weights under two whole peaks differ by a power of 2, and so round alike
+        higher = tl.ceil(higher)
+    return power(scores - higher[:, None], INPUT), power(peak - higher, INPUT), higher

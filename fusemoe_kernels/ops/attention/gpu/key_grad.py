@@ -12,8 +12,8 @@ from fusemoe_kernels.ops.attention.gpu.tiles import (
     notes_of,
     operand,
     peel,
-    products,
     rows_at,
+    score_tile,
     summary_of,
 )
 from fusemoe_kernels.runtime.triton_math import dot, store
@@ -58,6 +58,7 @@ def key_grad_kernel(
     BC: tl.constexpr,
     BQ: tl.constexpr,
     BK: tl.constexpr,
+    SUMS: tl.constexpr,
 ) -> None:
     """`parts` is [splits, B, one sample's gradient]."""
     INPUT: tl.constexpr = query.dtype.element_ty
@@ -78,13 +79,13 @@ def key_grad_kernel(
         k = load_tile(k_rows, live, d, D)
         packed_rows = packed + (b.to(tl.int64) * keys + j) * PACKED
         first_row = head.to(tl.int64) * queries
-        any_lone = tl.zeros([BQ], tl.float32)
+        any_lone, doubts = tl.zeros([BQ], tl.float32), tl.zeros([BQ], tl.float32)
         if seed is None:
             for tile in tl.range(
                 first_tile if TILES > 1 else 0, end_tile if TILES > 1 else 1, num_stages=1
             ):
                 c = tile * BC + tl.arange(0, BC)
-                peak_notes, other_notes = notes_of(notes, head, tile, queries, TILES)
+                peak_notes, other_notes, doubt_notes = notes_of(notes, head, tile, queries, TILES)
                 x = load_tile(packed_rows, live, c, CP)
                 if PACKED > CP:
                     seen = load_tile(packed_rows + CP, live, c, CP)
@@ -93,29 +94,32 @@ def key_grad_kernel(
                     asked, q_rows = i < queries, rows_at(query, i, query_row, UNIT)
                     q, sums_rows = (
                         load_tile(q_rows, asked, d, D),
-                        sums_grad + (first_row + i) * PACKED,
+                        sums_grad + (first_row + i) * SUMS,
                     )
-                    scores = products(k, k_rows, live, q, q_rows, asked, D, PRECISION) * scale
+                    scores = score_tile(k, k_rows, live, q, q_rows, asked, scale, D, PRECISION)
                     grads = dot(x, tl.trans(load_tile(sums_rows, asked, c, CP)), None, PRECISION)
                     other = tl.load(other_notes + i, asked, 0.0)
                     if PACKED > CP:
-                        bottom_grad = load_tile(sums_rows + CP, asked, c, CP)
-                        grads = dot(seen, tl.trans(bottom_grad), grads, PRECISION)
+                        for column in tl.static_range(CP, SUMS, CP):
+                            bottom_grad = load_tile(sums_rows + column, asked, c, CP)
+                            grads = dot(seen, tl.trans(bottom_grad), grads, PRECISION)
                         any_lone += other
                     else:
                         grads += other[None, :]
+                    doubts += tl.load(doubt_notes + i, asked, 0.0)
                     peak = tl.load(peak_notes + i, asked, 0.0)
-                    grads *= below(scores, peak[None, :], live[:, None])
+                    grads *= below(scores, peak[None, :], live[:, None], INPUT)
                     total = dot(operand(grads, INPUT), operand(q, INPUT), total, PRECISION)
 
-        if seed is not None or PACKED > CP:
-            end = queries if seed is not None else tl.where(tl.max(any_lone) > 0, queries, 0)
-            for first in tl.range(0, end, BQ, num_stages=1):
+        every = True if seed is not None else tl.max(doubts) > 0
+        if True if seed is not None else tl.max(any_lone + doubts) > 0:
+            total = tl.where(every, 0.0, total)
+            for first in tl.range(0, queries, BQ, num_stages=1):
                 i = first + tl.arange(0, BQ)
                 asked, q_rows = i < queries, rows_at(query, i, query_row, UNIT)
                 q = load_tile(q_rows, asked, d, D)
                 grads = lone_score_grads(
-                    products(k, k_rows, live, q, q_rows, asked, D, PRECISION) * scale,
+                    score_tile(k, k_rows, live, q, q_rows, asked, scale, D, PRECISION),
                     i[None, :],
                     asked[None, :],
                     (stats + (first_row + i) * (3 * CP))[None, :],
@@ -125,8 +129,10 @@ def key_grad_kernel(
                     packed_rows[:, None],
                     first_tile * BC,
                     tl.minimum(end_tile * BC, C),
+                    every,
                     seed,
                     threshold,
+                    INPUT,
                     CP,
                     PACKED,
                 )

@@ -10,7 +10,6 @@ from fusemoe_kernels.ops.attention.gpu.embedding import embed_series, embed_seri
 from fusemoe_kernels.ops.attention.gpu.forward import forward_kernel
 from fusemoe_kernels.ops.attention.gpu.key_grad import key_grad_kernel
 from fusemoe_kernels.ops.attention.gpu.pack import CHANNELS, pack_kernel
-from fusemoe_kernels.ops.attention.gpu.parts import sum_parts
 from fusemoe_kernels.ops.attention.gpu.query_grad import query_grad_kernel
 from fusemoe_kernels.ops.attention.gpu.value_grad import value_grad_kernel
 from fusemoe_kernels.ops.attention.layout import SEGMENT, padded
@@ -22,6 +21,7 @@ from fusemoe_kernels.runtime.triton_launch import (
     launch,
     tile_size,
 )
+from fusemoe_kernels.runtime.triton_parts import add_parts
 
 __all__ = ["attend", "attend_backward", "embed_series", "embed_series_backward"]
 
@@ -35,12 +35,15 @@ class Tile(NamedTuple):
 class Tiles(NamedTuple):
     forward: Tile
     query_grad: Tile
-    key_grad: Tile  # and the values' gradient
+    key_grad: Tile
+    value_grad: Tile
 
 
 # All on four warps. float16 multiplies in tf32, and so takes the tiles of float32.
-_BFLOAT16_TILES = Tiles(Tile(64, 64, 2), Tile(64, 32, 2), Tile(32, 64, 2))
-_FLOAT32_TILES = Tiles(Tile(32, 32, 2), Tile(32, 32, 1), Tile(32, 32, 1))
+_BFLOAT16_TILES = Tiles(Tile(64, 64, 2), Tile(64, 32, 2), Tile(32, 64, 2), Tile(32, 64, 2))
+_FLOAT32_TILES = Tiles(Tile(32, 32, 2), Tile(32, 32, 1), Tile(32, 32, 1), Tile(32, 32, 1))
+# For sm_90, whose products of 64 rows need no registers for operands.
+_SMALL_HEAD_TILES = _FLOAT32_TILES._replace(query_grad=Tile(64, 32, 1), key_grad=Tile(32, 64, 1))
 _WIDEST = 128  # of head dimensions and of channels
 _ROOMY_BYTES = 160 * 1024  # cards with less shared memory take half as many channels
 # Under dropout a program takes its channels one by one, so few of them make for more programs.
@@ -62,13 +65,17 @@ class _Call:
     ) -> None:
         self.batch, self.keys, self.channels = value.shape
         _, self.heads, self.queries, self.head_dim = query.shape
-        self.tiles = _BFLOAT16_TILES if value.dtype == torch.bfloat16 else _FLOAT32_TILES
         self.tile_dimensions = tile_size(self.head_dim, 16, _WIDEST)
-        roomy = card(value.device).shared_bytes >= _ROOMY_BYTES
+        gpu = card(value.device)
+        roomy = gpu.shared_bytes >= _ROOMY_BYTES
         self.tile_channels = tile_size(self.channels, 16, _WIDEST if roomy else _WIDEST // 2)
         if seed is not None:
             self.tile_channels = _DROPOUT_CHANNELS
         self.channel_tiles = ceil_div(self.channels, self.tile_channels)
+        self.tiles = _BFLOAT16_TILES if value.dtype == torch.bfloat16 else _FLOAT32_TILES
+        small = self.tile_dimensions == 16 and self.tile_channels == 64
+        if small and value.dtype == torch.float32 and gpu.architecture == 90:
+            self.tiles = _SMALL_HEAD_TILES
 
         query, key = _with_dense_rows(query), _with_dense_rows(key)
         strides = (*_strides(query), *_strides(key))
@@ -97,7 +104,13 @@ class _Call:
         launch(kernel, programs, *own, *self.arguments, stages=tile.stages, **constants)
 
     def head_grad(
-        self, kernel: triton.JITFunction, tile: Tile, row_tiles: int, out: Tensor, *own: Any
+        self,
+        kernel: triton.JITFunction,
+        tile: Tile,
+        row_tiles: int,
+        out: Tensor,
+        *own: Any,
+        **constants: Any,
     ) -> None:
         """The gradient of the queries or the keys. A small call spreads its channels out too."""
         pieces = max(ceil_div(self.head_dim, self.tile_dimensions), 1)
@@ -110,10 +123,19 @@ class _Call:
             parts = out if count == 1 else out.new_empty(count, out.numel(), dtype=torch.float32)
             strides = [stride // self.head_dim for stride in out.stride()[1:3]]
         self.launch(
-            kernel, tile, programs * splits, parts, *strides, self.batch, splits, span, *own
+            kernel,
+            tile,
+            programs * splits,
+            parts,
+            *strides,
+            self.batch,
+            splits,
+            span,
+            *own,
+            **constants,
         )
         if parts is not None and parts is not out:
-            sum_parts(parts, out)
+            add_parts(parts, out)
 
 
 def attend(
@@ -175,22 +197,28 @@ def attend_backward(
         return
     call = _Call(query, key, value, seed, (packed, summary, stats), scale, dropout_p)
     sums_grad = notes = None
+    width = packed.shape[2]
+    if width > call.constants["CP"] and value.dtype != torch.float32:
+        width += call.constants["CP"]
+    call.constants["SUMS"] = width
     if seed is None:
         rows = call.batch * call.heads * call.queries
-        sums_grad = packed.new_empty(rows, packed.shape[2])
-        notes = stats.new_empty(rows * call.channel_tiles * 2)
+        sums_grad = packed.new_empty(rows, width)
+        notes = stats.new_empty(rows * call.channel_tiles * 3)
     own = (grad, sums_grad, notes)
 
     if query_grad.numel() or seed is None:
         tile = call.tiles.query_grad
         query_tiles = ceil_div(call.queries, tile.queries)
-        call.head_grad(query_grad_kernel, tile, query_tiles, query_grad, *own)
-    tile = call.tiles.key_grad
-    key_tiles = ceil_div(call.keys, tile.keys)
+        call.head_grad(
+            query_grad_kernel, tile, query_tiles, query_grad, *own, SCORES=for_query or for_key
+        )
     if key_grad.numel():
-        call.head_grad(key_grad_kernel, tile, key_tiles, key_grad, *own)
+        tile = call.tiles.key_grad
+        call.head_grad(key_grad_kernel, tile, ceil_div(call.keys, tile.keys), key_grad, *own)
     if value_grad.numel():
-        programs = call.batch * key_tiles * call.channel_tiles
+        tile = call.tiles.value_grad
+        programs = call.batch * ceil_div(call.keys, tile.keys) * call.channel_tiles
         call.launch(value_grad_kernel, tile, programs, value_grad, *own, MEAN=mean)
 
 

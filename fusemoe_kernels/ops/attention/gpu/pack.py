@@ -121,7 +121,20 @@ def _centres(
         lowest = tl.minimum(lowest, tl.where(seen, x.to(tl.float32), INFINITY))
         highest = tl.maximum(highest, tl.where(seen, x.to(tl.float32), -INFINITY))
         present |= seen.to(tl.int32)
-    return centre_between(tl.min(lowest, 0), tl.max(highest, 0)), tl.max(present, 0) > 0
+    low, high = tl.min(lowest, 0), tl.max(highest, 0)
+    centre = centre_between(low, high)
+    if not columns.dtype.element_ty.is_fp32():
+        centre = _on_grid(centre, tl.maximum(high, -low), columns.dtype.element_ty)
+    return centre, tl.max(present, 0) > 0
+
+
+@triton.jit
+def _on_grid(centre: tl.tensor, largest: tl.tensor, INPUT: tl.constexpr) -> tl.tensor:
+    """The centre without the bits below the largest value's last, so that differences are exact."""
+    bits = centre.to(tl.int32, bitcast=True)
+    lower = (largest.to(tl.int32, bitcast=True) >> 23 & 0xFF) - (bits >> 23 & 0xFF)
+    cut = tl.minimum(lower + (16 if INPUT.is_bf16() else 13), 24)
+    return tl.where(cut < 24, (bits >> cut << cut).to(tl.float32, bitcast=True), 0.0)
 
 
 @triton.jit

@@ -1,26 +1,34 @@
 """The queries' gradient. One program serves a tile of queries and `span` tiles of channels.
 
 This kernel runs first. Without dropout it leaves, for the keys' and the values' kernels, the
-gradient of [P @ values | P @ mask] in `sums_grad` [B, H, Lq, PACKED], and `notes`.
+gradient of [P @ values | P @ mask] in `sums_grad` [B, H, Lq, SUMS], and `notes`. For 16-bit inputs
+the mask's half comes in two pieces. digits.py says why.
 """
 
 import triton
 import triton.language as tl
 
+from fusemoe_kernels.ops.attention.gpu.digits import (
+    dot_in_pieces,
+    key_range,
+    queries_lose_digits,
+    query_squares,
+    row_squares,
+    too_little,
+)
 from fusemoe_kernels.ops.attention.gpu.lone import lone_score_grads
 from fusemoe_kernels.ops.attention.gpu.tiles import (
     INFINITY,
     VARYING,
     below,
-    centre_between,
     head_start,
     live_length,
     load_tile,
     notes_of,
     operand,
     peel,
-    products,
     rows_at,
+    score_tile,
     summary_of,
 )
 from fusemoe_kernels.runtime.triton_math import dot, store
@@ -65,6 +73,8 @@ def query_grad_kernel(
     BC: tl.constexpr,
     BQ: tl.constexpr,
     BK: tl.constexpr,
+    SUMS: tl.constexpr,
+    SCORES: tl.constexpr,  # whether the queries or the keys get a gradient
 ) -> None:
     """`parts` is [splits, B, one sample's gradient], or None if only the others need this run."""
     INPUT: tl.constexpr = query.dtype.element_ty
@@ -87,7 +97,11 @@ def query_grad_kernel(
 
     total = tl.zeros([BQ, BD], tl.float32)
     any_lone, residue = tl.zeros([BQ], tl.float32), tl.zeros([BQ], tl.float32)
+    terms = 0.0  # the squares of all that is rounded on the way to `total`
     if seed is None:
+        sizes = query_squares(
+            q_rows, asked, D, BD
+        )  # which scale their shares of the keys' gradient
         for tile in tl.range(
             first_tile if TILES > 1 else 0, end_tile if TILES > 1 else 1, num_stages=1
         ):
@@ -98,52 +112,79 @@ def query_grad_kernel(
             inverse = load_tile(stats_rows + CP, asked, c, CP)
             lone = tl.max(tl.where(inverse >= 0, 0.0, 1.0), 1)
             any_lone += lone
-            top_grad = load_tile(grad_rows, asked, c, C).to(tl.float32)
-            top_grad = operand(top_grad * tl.where(inverse < 0, 0.0, inverse), INPUT)
-            bottom_grad = -top_grad.to(tl.float32) * load_tile(stats_rows, asked, c, CP)
+            inverse = tl.where(inverse < 0, 0.0, inverse)
+            out_grad = load_tile(grad_rows, asked, c, C).to(tl.float32)
+            average = load_tile(stats_rows, asked, c, CP)
+            top_grad = operand(out_grad * inverse, INPUT)
+            bottom_grad = -top_grad.to(tl.float32) * average
+            # The pieces' rounding is the same for all keys, and adds up over a whole channel.
+            # Other roundings go by a key's share of it, which is at most `inverse`.
+            share = tl.where(inverse > 0, 1.0, 0.0) if SUMS > PACKED else tl.minimum(inverse, 1.0)
+            cancelled = row_squares(out_grad * average * share)
+            terms += tl.sum(cancelled)
+            key_terms = tl.sum(sizes * cancelled)
 
             writes = i < tl.where(piece == 0, queries, 0)
-            to = sums_grad + (head.to(tl.int64) * queries + i)[:, None] * PACKED + c[None, :]
-            tl.store(to, top_grad, writes[:, None] & (c < CP)[None, :])
-            peak_notes, other_notes = notes_of(notes, head, tile, queries, TILES)
+            written = writes[:, None] & (c < CP)[None, :]
+            to = sums_grad + (head.to(tl.int64) * queries + i)[:, None] * SUMS + c[None, :]
+            tl.store(to, top_grad, written)
+            peak_notes, other_notes, doubt_notes = notes_of(notes, head, tile, queries, TILES)
             tl.store(peak_notes + i, peak, writes)
             if PACKED > CP:
                 bottom_factors = operand(bottom_grad, INPUT)
-                tl.store(to + CP, bottom_factors, writes[:, None] & (c < CP)[None, :])
+                tl.store(to + CP, bottom_factors, written)
+                if SUMS > PACKED:
+                    bottom_rest = operand(bottom_grad - bottom_factors.to(tl.float32), INPUT)
+                    tl.store(to + 2 * CP, bottom_rest, written)
                 tl.store(other_notes + i, lone, writes)
             else:
                 bottom_total = tl.sum(bottom_grad, 1)
                 tl.store(other_notes + i, bottom_total, writes)
 
-            if parts is not None:
+            if SCORES:
+                squares = tl.zeros([BQ], tl.float32)
                 for first in range(0, length, BK):
                     j = first + tl.arange(0, BK)
                     inside, k_rows = j < length, rows_at(key, j, key_row, UNIT)
                     live = tl.load(live_keys + j, inside, 0.0) != 0
                     k, packed_rows = load_tile(k_rows, live, d, D), rows_at(packed, j, 1, PACKED)
-                    scores = products(q, q_rows, asked, k, k_rows, live, D, PRECISION) * scale
+                    scores = score_tile(q, q_rows, asked, k, k_rows, live, scale, D, PRECISION)
                     x = load_tile(packed_rows, inside, c, CP)
                     grads = dot(top_grad, tl.trans(x), None, PRECISION)
                     if PACKED > CP:
-                        seen = load_tile(packed_rows + CP, inside, c, CP)
-                        grads = dot(bottom_factors, tl.trans(seen), grads, PRECISION)
+                        seen = tl.trans(load_tile(packed_rows + CP, inside, c, CP))
+                        grads = dot(bottom_factors, seen, grads, PRECISION)
+                        if SUMS > PACKED:
+                            grads = dot(bottom_rest, seen, grads, PRECISION)
                     else:
                         grads += bottom_total[:, None]
-                    grads *= below(scores, peak[:, None], live[None, :])
-                    factors = operand(grads, INPUT)
-                    total = dot(factors, operand(k, INPUT), total, PRECISION)
-                    residue += tl.sum(factors.to(tl.float32), 1)
+                    weights = below(scores, peak[:, None], live[None, :], INPUT)
+                    grads *= operand(weights, INPUT).to(tl.float32)  # as the averages had them
+                    squares += row_squares(grads)
+                    if parts is not None:
+                        total = dot_in_pieces(grads, k, total, 2, PRECISION)
+                        residue += tl.sum(grads, 1)
+                terms += tl.sum(squares)
+                doubt = too_little(tl.sum(sizes * squares), key_terms, INPUT)
+                tl.store(doubt_notes + i, tl.where(doubt, 1.0, 0.0), writes)
 
     if parts is not None:
-        if seed is not None or PACKED > CP:
-            end = length if seed is not None else tl.where(tl.max(any_lone) > 0, length, 0)
-            for first in tl.range(0, end, BK, num_stages=1):
+        every = True
+        if seed is None or INPUT.is_fp32():
+            offset, reach = key_range(key, key_row, live_keys, length, d, D, UNIT)
+        if seed is None:
+            if INPUT.is_fp32():
+                total -= residue[:, None] * offset[None, :]
+            every = queries_lose_digits(terms, reach, total, INPUT)
+        if True if seed is not None else every | (tl.max(any_lone) > 0):
+            total, residue = tl.where(every, 0.0, total), tl.zeros([BQ], tl.float32)
+            for first in tl.range(0, length, BK, num_stages=1):
                 j = first + tl.arange(0, BK)
                 live = tl.load(live_keys + j, j < length, 0.0) != 0
                 k_rows = rows_at(key, j, key_row, UNIT)
                 k = load_tile(k_rows, live, d, D)
                 grads = lone_score_grads(
-                    products(q, q_rows, asked, k, k_rows, live, D, PRECISION) * scale,
+                    score_tile(q, q_rows, asked, k, k_rows, live, scale, D, PRECISION),
                     i[:, None],
                     asked[:, None],
                     stats_rows[:, None],
@@ -153,42 +194,19 @@ def query_grad_kernel(
                     rows_at(packed, j, 1, PACKED)[None, :],
                     first_tile * BC,
                     tl.minimum(end_tile * BC, C),
+                    every,
                     seed,
                     threshold,
+                    INPUT,
                     CP,
                     PACKED,
                 )
-                factors = operand(grads, INPUT)
-                total = dot(factors, operand(k, INPUT), total, PRECISION)
-                residue += tl.sum(factors.to(tl.float32), 1)
+                total = dot_in_pieces(grads, k, total, 3 if INPUT.is_bf16() else 2, PRECISION)
+                residue += tl.sum(grads, 1)
+            if INPUT.is_fp32():
+                total -= residue[:, None] * offset[None, :]
 
-        # A query's score gradients sum to 0 but for rounding, which the keys' offset magnifies.
-        offset = _shared_offset(key, key_row, live_keys, length, d, D, UNIT)
-        total -= residue[:, None] * offset[None, :]
         part = parts + (split.to(tl.int64) * batch + b) * queries * H * D
         rows = rows_at(part + h.to(tl.int64) * grad_head * D, i, grad_row, D)
         wanted = asked[:, None] & (d < D)[None, :]
         store(rows[:, None] + d[None, :], total * (scale * kept_scale), wanted)
-
-
-@triton.jit
-def _shared_offset(
-    key: tl.tensor,
-    key_row: tl.tensor,
-    live_keys: tl.tensor,
-    length: tl.tensor,
-    d: tl.tensor,
-    D: tl.constexpr,
-    UNIT: tl.constexpr,
-) -> tl.tensor:
-    """The live keys' centre in each dimension. Once all have both signs, the search ends."""
-    low = tl.full(d.shape, INFINITY, tl.float32)
-    high, first = -low, 0
-    while (first < length) & (tl.max(((low > 0) | (high < 0)).to(tl.int32)) > 0):
-        j = first + tl.arange(0, 16)
-        live = tl.load(live_keys + j, j < length, 0.0) != 0
-        k = load_tile(rows_at(key, j, key_row, UNIT), live, d, D).to(tl.float32)
-        low = tl.minimum(low, tl.min(tl.where(live[:, None], k, INFINITY), 0))
-        high = tl.maximum(high, tl.max(tl.where(live[:, None], k, -INFINITY), 0))
-        first += 16
-    return centre_between(low, high)

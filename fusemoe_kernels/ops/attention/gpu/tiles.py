@@ -8,10 +8,17 @@ import triton
 import triton.language as tl
 
 from fusemoe_kernels.ops.attention import layout
-from fusemoe_kernels.runtime.triton_math import dot, dropout_keep, dropout_row_keys, narrow
+from fusemoe_kernels.runtime.triton_math import (
+    dot_rows,
+    dropout_keep,
+    dropout_row_keys,
+    narrow,
+    round_to_tf32,
+)
 
 SEGMENT = tl.constexpr(layout.SEGMENT)
 INFINITY = tl.constexpr(float("inf"))
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 # Lengths and strides change from call to call, and must not cause a compile.
 VARYING = (
@@ -65,14 +72,15 @@ def summary_of(
 @triton.jit
 def notes_of(
     notes: tl.tensor, head: tl.tensor, tile: tl.tensor, queries: tl.tensor, TILES: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers into `notes` [B, H, channel tiles, 2, Lq], which the backward kernels pass on.
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Pointers into `notes` [B, H, channel tiles, 3, Lq], which the backward kernels pass on.
 
     The first is each query's shared peak. If the mask has channels, the second is whether any of
-    them was done alone; if not, it is the gradient of the one sum of weights.
+    them was done alone; if not, it is the gradient of the one sum of weights. The third is whether
+    the keys' gradient must take every channel alone.
     """
-    peaks = notes + (head.to(tl.int64) * TILES + tile) * 2 * queries
-    return peaks, peaks + queries
+    peaks = notes + (head.to(tl.int64) * TILES + tile) * 3 * queries
+    return peaks, peaks + queries, peaks + 2 * queries
 
 
 @triton.jit
@@ -91,35 +99,45 @@ def operand(x: tl.tensor, INPUT: tl.constexpr) -> tl.tensor:
     if INPUT.is_bf16():
         result = narrow(x, tl.bfloat16)
     elif INPUT.is_fp16() and x.dtype == tl.float32:
-        # Tensor cores would truncate, and that bias adds up.
-        bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-        result = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+        result = round_to_tf32(x)
     else:
         result = x.to(tl.float32)
     return result
 
 
 @triton.jit
-def products(
+def score_tile(
     left: tl.tensor,
     left_rows: tl.tensor,
     left_wanted: tl.tensor,
     right: tl.tensor,
     right_rows: tl.tensor,
     right_wanted: tl.tensor,
+    scale: tl.tensor,
     D: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """left @ right.T over the head dimension, read piece by piece if the tiles do not span it."""
+    """The scores of left @ right.T, read piece by piece if the tiles do not span the head.
+
+    16-bit inputs round their weights, which must come out the same in every kernel and under any
+    running peak. So their scores are exponents of 2, from which a whole peak is taken exactly: the
+    192, which no softmax sees, leaves them no bits below 2^-16.
+    """
     if left.shape[1] >= D:
-        total = dot(left, tl.trans(right), None, PRECISION)
+        total = dot_rows(left, right, None, PRECISION)
     else:
         total = tl.zeros([left.shape[0], right.shape[0]], tl.float32)
         for first in tl.range(0, D, 32, num_stages=1):
             d = first + tl.arange(0, 32)
             piece = load_tile(right_rows, right_wanted, d, D)
-            total = dot(load_tile(left_rows, left_wanted, d, D), tl.trans(piece), total, PRECISION)
-    return total
+            total = dot_rows(load_tile(left_rows, left_wanted, d, D), piece, total, PRECISION)
+    return total * scale if left.dtype.is_fp32() else tl.fma(total, scale * LOG2_E, 192.0)
+
+
+@triton.jit
+def power(x: tl.tensor, INPUT: tl.constexpr) -> tl.tensor:
+    """The weight of a difference of scores."""
+    return tl.exp(x) if INPUT.is_fp32() else tl.exp2(x)
 
 
 @triton.jit
@@ -144,9 +162,9 @@ def undropped(
 
 
 @triton.jit
-def below(scores: tl.tensor, peak: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+def below(scores: tl.tensor, peak: tl.tensor, wanted: tl.tensor, INPUT: tl.constexpr) -> tl.tensor:
     """Weights from recomputed scores, which may exceed their saved peak by a rounding."""
-    return tl.exp(tl.minimum(tl.where(wanted, scores, -INFINITY) - peak, 0.0))
+    return power(tl.minimum(tl.where(wanted, scores, -INFINITY) - peak, 0.0), INPUT)
 
 
 @triton.jit

@@ -13,8 +13,8 @@ from fusemoe_kernels.ops.attention.gpu.tiles import (
     notes_of,
     operand,
     peel,
-    products,
     rows_at,
+    score_tile,
     summary_of,
     undropped,
 )
@@ -55,6 +55,7 @@ def value_grad_kernel(
     BC: tl.constexpr,
     BQ: tl.constexpr,
     BK: tl.constexpr,
+    SUMS: tl.constexpr,
     MEAN: tl.constexpr,
 ) -> None:
     INPUT: tl.constexpr = query.dtype.element_ty
@@ -78,14 +79,16 @@ def value_grad_kernel(
                 load_tile(k_rows, live, d, D),
                 head_start(query, b, h, query_batch, query_head, UNIT),
             )
-            peak_notes, other_notes = notes_of(notes, head, tile, queries, TILES)
+            peak_notes, other_notes = notes_of(notes, head, tile, queries, TILES)[:2]
             for first in range(0, queries, BQ):
                 i = first + tl.arange(0, BQ)
                 asked, q_rows = i < queries, rows_at(q_start, i, query_row, UNIT)
                 q = load_tile(q_rows, asked, d, D)
-                scores = products(k, k_rows, live, q, q_rows, asked, D, PRECISION) * scale
-                weights = below(scores, tl.load(peak_notes + i, asked, 0.0)[None, :], live[:, None])
-                top_grad = load_tile(sums_grad + (head * queries + i) * PACKED, asked, c, CP)
+                scores = score_tile(k, k_rows, live, q, q_rows, asked, scale, D, PRECISION)
+                weights = below(
+                    scores, tl.load(peak_notes + i, asked, 0.0)[None, :], live[:, None], INPUT
+                )
+                top_grad = load_tile(sums_grad + (head * queries + i) * SUMS, asked, c, CP)
                 total = dot(operand(weights, INPUT), top_grad, total, PRECISION)
                 if PACKED > CP:
                     any_lone += tl.load(other_notes + i, asked, 0.0)
@@ -113,15 +116,15 @@ def value_grad_kernel(
                 i = first + tl.arange(0, BQ)
                 asked, q_rows = i < queries, rows_at(q_start, i, query_row, UNIT)
                 q = load_tile(q_rows, asked, d, D)
-                scores = products(k, k_rows, live, q, q_rows, asked, D, PRECISION) * scale
+                scores = score_tile(k, k_rows, live, q, q_rows, asked, scale, D, PRECISION)
                 stats_rows = stats + (head * queries + i) * (3 * CP)
                 grad_rows = grad + (i.to(tl.int64) * H + h) * C
                 for channel in tl.range(tile * BC, tl.minimum(tile * BC + BC, C), num_stages=1):
-                    inverse = lone_inverse(stats_rows, asked, channel, CP)
+                    inverse = lone_inverse(tl.load(stats_rows + CP + channel, asked, 0.0))
                     if is_lone(inverse, seed):
                         peak = tl.load(stats_rows + 2 * CP + channel, asked, 0.0)
                         cell_seen = channel_cells(packed_rows, live, channel, CP, PACKED)
-                        own = below(scores, peak[None, :], cell_seen[:, None])
+                        own = below(scores, peak[None, :], cell_seen[:, None], INPUT)
                         if MEAN:
                             own = tl.where(tl.load(observed + channel) == 0, 1.0, own)
                         cells = (head * keys + j) * C + channel

@@ -16,7 +16,7 @@ from fusemoe_kernels.ops.gate.gpu.select import (
     load_float,
     logit_gradient,
 )
-from fusemoe_kernels.runtime.triton_math import dot, store
+from fusemoe_kernels.runtime.triton_math import dot, round_to_tf32, store
 
 
 @triton.jit
@@ -30,8 +30,7 @@ def _factors(
     elif GATE != SOFTMAX:
         factors *= -1 if GATE == LAPLACE_L1 else -2
     if TF32:  # rounded here, so that the products and the plain sums see the same values
-        bits = (factors.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-        factors = tl.where(factors == factors, bits.to(tl.float32, bitcast=True), factors)
+        factors = round_to_tf32(factors)
     return factors
 
 
@@ -150,21 +149,3 @@ def gradients_kernel(
         partials += (part * groups + group) * experts * width
         pointers = partials + own_rows * partial_stride + d * partial_step
         store(pointers, panel_grad, (own_rows < experts) & (d < width))
-
-
-@triton.jit(do_not_specialize=["parts"])
-def add_parts_kernel(
-    partials: tl.tensor,
-    total: tl.tensor,
-    parts: int,
-    size: tl.tensor,
-    BP: tl.constexpr,
-    BN: tl.constexpr,
-) -> None:
-    """total [size] = the sum of partials [parts, size]."""
-    at = tl.program_id(0).to(tl.int64) * BN + tl.arange(0, BN)
-    sums = tl.zeros((BP, BN), tl.float32)
-    for first in range(0, parts, BP):
-        part = first + tl.arange(0, BP)[:, None].to(tl.int64)
-        sums += load_float(partials + part * size + at[None, :], (part < parts) & (at < size))
-    store(total + at, tl.sum(sums, 0), at < size)

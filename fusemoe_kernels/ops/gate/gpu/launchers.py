@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fusemoe_kernels.ops.gate.gpu import backward, balance, forward, select
 from fusemoe_kernels.runtime.triton_launch import card, ceil_div, launch, tile_size
+from fusemoe_kernels.runtime.triton_parts import add_parts
 
 _SOFTMAX, _LAPLACE_L1 = select.SOFTMAX.value, select.LAPLACE_L1.value
 _LONGEST_SPLIT = 1024  # columns in one float32 sum
@@ -143,14 +144,7 @@ def gate_backward(
         partials = centroids_grad if parts == 1 else logits.new_empty(parts, size)
         run(x_grad if together else None, partials, parts, part_tokens)
         if parts > 1:
-            at_once = 64 if size <= 2**14 else 4
-            launch(
-                backward.add_parts_kernel,
-                ceil_div(size * at_once, 2048),
-                *(partials, centroids_grad, parts, size),
-                BP=at_once,
-                BN=2048 // at_once,
-            )
+            add_parts(partials, centroids_grad)
 
 
 def select_forward(
