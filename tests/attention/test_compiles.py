@@ -26,6 +26,14 @@ def other_paths():
         make_inputs(dtype=torch.float16, mask="steps", batch=1, queries=1, keys=1), empty="mean"
     )
     results(make_inputs(dtype=torch.bfloat16), dropout_p=0.1, empty="mean")
+    results(make_inputs(channels=64, grads=("query", "key")))  # float32's tiles for small heads
+
+
+def the_layer(lengths=(9,)):
+    layer = MultiTimeAttention(5, 4, embed_time=16, num_heads=1, counts=True, dtype=torch.bfloat16)
+    for i, keys in enumerate(lengths):
+        values = torch.ones(1 + i % 17, keys, 5, dtype=torch.bfloat16)
+        layer(values, values[..., 0], values).sum().backward()
 
 
 def every_path_at_its_widest():
@@ -34,25 +42,26 @@ def every_path_at_its_widest():
         results(make_inputs(dtype=dtype, mask=None, **WIDEST))
         results(make_inputs(dtype=dtype, **WIDEST), dropout_p=0.1)
     results(make_inputs(dtype=torch.float16, **WIDEST))
+    widest_tiles()
     results(make_inputs(grads=("key",)))
 
 
 def fifty_lengths():
-    layer = MultiTimeAttention(5, 4, embed_time=16, num_heads=1, counts=True, dtype=torch.bfloat16)
-    for i, keys in enumerate(torch.linspace(1, 215, 50).int().tolist()):
-        values = torch.ones(1 + i % 17, keys, 5, dtype=torch.bfloat16)
-        layer(values, values[..., 0], values).sum().backward()
+    the_layer(torch.linspace(1, 215, 50).int().tolist())
 
 
-@pytest.mark.parametrize("architecture", [80, 86, 90])
-def test_the_widest_tiles_fit(architecture):
-    launches = compile_offline(widest_tiles, [architecture])
+@pytest.mark.parametrize(
+    ("architectures", "until"), [([80, 86], "shared memory"), ([90], "machine code")], ids=str
+)
+def test_the_widest_tiles_fit(architectures, until):
+    launches = compile_offline(widest_tiles, architectures, until)
     assert {launch.kernel for launch in launches} >= KERNELS
     assert_fits_shared_memory(launches)
 
 
-def test_the_other_paths_compile():
-    assert_fits_shared_memory(compile_offline(other_paths, [90]))
+@pytest.mark.parametrize(("scenario", "architecture"), [(other_paths, 90), (the_layer, 80)])
+def test_the_other_paths_compile(scenario, architecture):
+    assert_fits_shared_memory(compile_offline(scenario, [architecture]))
 
 
 @pytest.mark.slow
@@ -63,7 +72,7 @@ def test_every_path_fits(architecture):
 
 def test_new_lengths_and_batch_sizes_cause_few_compiles():
     variants = collections.defaultdict(set)
-    for launch in compile_offline(fifty_lengths, [80]):
+    for launch in compile_offline(fifty_lengths, [80], "variants"):
         variants[launch.kernel].add(launch.variant)
     assert {"pack_kernel", "embed_kernel", "key_grad_kernel"} <= variants.keys()
     assert max(map(len, variants.values())) <= 2

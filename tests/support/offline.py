@@ -2,19 +2,18 @@
 
 The code runs on CPU tensors in a process of its own, since the interpreter cannot be switched off.
 Triton specialises on the real arguments, as it would in a launch. Nothing is computed.
-
-    python -m tests.support.offline MODULE FUNCTION ARCHITECTURE...
 """
 
-import importlib
-import json
+import contextlib
+import functools
+import multiprocessing
 import os
 import re
 import subprocess
-import sys
 import tempfile
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
+from unittest import mock
 
 # architecture: (shared memory that one program may use, multiprocessors)
 CARDS = {
@@ -30,26 +29,37 @@ class Launch(NamedTuple):
     architecture: int
     kernel: str
     variant: str  # one for each compile
-    constants: dict
-    programs: int
-    shared_bytes: int
-    registers: int
-    spill_bytes: int
+    shared_bytes: int | None = None  # this and the rest are None if the compiler stopped earlier
+    registers: int | None = None
+    spill_bytes: int | None = None  # of each thread
 
 
-def compile_offline(scenario, architectures=(80, 86, 90)):
-    """Every launch that the module-level function `scenario` makes under use_backend("triton")."""
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", __name__, scenario.__module__, scenario.__name__]
-    done = subprocess.run(
-        [*command, *map(str, architectures)],
-        env=environment | {"CUDA_VISIBLE_DEVICES": ""},
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    return [Launch(**json.loads(line)) for line in done.stdout.splitlines() if line[:1] == "{"]
+def compile_offline(scenario, architectures=(80, 86, 90), until="machine code"):
+    """Every launch that the module-level function `scenario` makes under use_backend("triton").
+
+    Stopping at "shared memory" takes a quarter of the time, and at "variants" next to none.
+    """
+    return _compiler_process().submit(_collect, scenario, architectures, until).result()
+
+
+@functools.cache
+def _compiler_process():
+    """One serves every test, since importing torch and Triton takes seconds."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _leave_the_interpreter)
+
+
+def _leave_the_interpreter():
+    os.environ.pop("TRITON_INTERPRET", None)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def _collect(scenario, architectures, until):
+    found = []
+    for architecture in architectures:
+        with absent_gpu(architecture, until) as launches:
+            scenario()
+        found += launches
+    return found
 
 
 def assert_fits_shared_memory(launches):
@@ -58,20 +68,9 @@ def assert_fits_shared_memory(launches):
     assert not too_big, too_big
 
 
-def _registers_and_spills(compiled):
-    import triton
-
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        report = subprocess.check_output(command, text=True)
-    return [int(re.search(rf"{name}:(\d+)", report)[1]) for name in ("REG", "STACK")]
-
-
-def _report(scenario, architecture):
-    from unittest import mock
-
+@contextlib.contextmanager
+def absent_gpu(architecture, until="machine code"):
+    """Yields a list that collects the launches. Triton must not have started its interpreter."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -82,27 +81,64 @@ def _report(scenario, architecture):
     driver.get_current_device.return_value = architecture  # Triton keeps a cache for each device
     driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
     triton.runtime.driver.set_active(driver)
-    run, usage = triton.JITFunction.run, {}
+    run, launches = triton.JITFunction.run, []
+
+    def before_compiling(*, key, fn, **_):
+        launches.append(Launch(architecture, fn.jit_function.__name__, f"{fn.name} {key}"))
+        return until == "variants"  # which stops Triton
 
     def compile_only(kernel, *arguments, grid, warmup, **options):
-        compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
-        if compiled.hash not in usage:
-            usage[compiled.hash] = _registers_and_spills(compiled)
-        constants = {name: str(value) for name, value in options.items()}
-        found = (compiled.hash, constants, grid[0], compiled.metadata.shared, *usage[compiled.hash])
-        print(json.dumps(Launch(architecture, compiled.name, *found)._asdict()))
+        kernel.device_caches[architecture][0].clear()  # so that the hook sees every launch
+        try:
+            if compiled := run(kernel, *arguments, grid=grid, warmup=True, **options):
+                usage = compiled.metadata.shared, *_registers_and_spills(compiled.asm["cubin"])
+                launches[-1] = Launch(*launches[-1][:3], *usage)
+        except _Allocated as allocated:
+            launches[-1] = launches[-1]._replace(shared_bytes=allocated.args[0])
 
     card = triton_launch.Card(architecture, *CARDS[architecture])
     with (
+        triton.knobs.compilation.scope(),
+        mock.patch.object(triton.knobs.runtime, "jit_cache_hook", before_compiling),
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(triton_launch, "_properties", lambda device: card),
         mock.patch.object(backend, "obstacle", lambda *_: None),
+        _stop_after_allocation() if until == "shared memory" else contextlib.nullcontext(),
         fk.use_backend("triton"),
     ):
-        scenario()
+        # Both save time, and neither changes the machine code.
+        triton.knobs.compilation.disable_line_info = True
+        triton.knobs.compilation.store_binary_only = True
+        yield launches
 
 
-if __name__ == "__main__":
-    module, function, *architectures = sys.argv[1:]
-    for architecture in architectures:
-        _report(getattr(importlib.import_module(module), function), int(architecture))
+class _Allocated(Exception):
+    """Carries a kernel's bytes of shared memory out of the compiler."""
+
+
+def _stop_after_allocation():
+    """Runs Triton's own passes, up to the one that translates to LLVM."""
+    from triton.backends.nvidia.compiler import CUDABackend, nvidia
+
+    make_llir = CUDABackend.make_llir
+
+    def allocate(backend, module, *rest):
+        def stop(passes, *_):
+            passes.run(module, "allocate")
+            raise _Allocated(module.get_int_attr("ttg.shared"))
+
+        with mock.patch.object(nvidia.passes.ttgpuir, "add_to_llvmir", stop):
+            make_llir(backend, module, *rest)
+
+    return mock.patch.object(CUDABackend, "make_llir", allocate)
+
+
+def _registers_and_spills(binary):
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(binary)
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        report = subprocess.check_output(command, text=True)
+    return [int(re.search(rf"{name}:(\d+)", report)[1]) for name in ("REG", "STACK")]
