@@ -5,7 +5,8 @@
 
 namespace fk {
 void bind_cuda(py::module_& module);
-}
+void bind_plain(py::module_& module);
+}  // namespace fk
 
 namespace {
 
@@ -42,6 +43,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("threaded") = false;
 #endif
 
+  fk::bind_plain(module);
   py::module_ cpu = module.def_submodule("cpu");
   for (const auto bind : fk::CpuFamily::all()) bind(cpu);
 #ifdef FK_WITH_CUDA

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 # A checkpoint may be recomputed on another backend, whose saved tensors mean something else.
 # Each backend saves an empty tensor of its own shape, so that such a mix is always caught.
@@ -24,17 +25,20 @@ class _NoBackward:
     save_for_backward = mark_non_differentiable = set_materialize_grads = _ignore
 
 
+_NO_BACKWARD = _NoBackward()  # what calls write to it is never read
+
+
 def apply(function: type[torch.autograd.Function], *arguments: Any) -> Any:
     """`function.apply`, less its bookkeeping in inference, where small calls would feel it."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+    if torch.is_grad_enabled() or is_compiling():
         return function.apply(*arguments)
-    return function.forward(_NoBackward(), *arguments)
+    return function.forward(_NO_BACKWARD, *arguments)
 
 
 def save(ctx: Any, backend: str, *tensors: Tensor | None) -> None:
     """Keep the backend, as `ctx.backend`, and the tensors for the backward pass."""
     ctx.backend = backend
-    ctx.save_for_backward(None if torch.compiler.is_compiling() else _MARKS[backend], *tensors)
+    ctx.save_for_backward(None if is_compiling() else _MARKS[backend], *tensors)
 
 
 def saved(ctx: Any) -> list[Any]:
@@ -58,7 +62,7 @@ def saved(ctx: Any) -> list[Any]:
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype that a matrix product would take this tensor in."""
-    device_type = tensor.device.type
+    device_type = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
     if tensor.dtype != torch.float64 and _autocasting(device_type):
         return torch.get_autocast_dtype(device_type)
     return tensor.dtype

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fusemoe_kernels.runtime.availability import native_module
 from fusemoe_kernels.runtime.backend import Family
+from fusemoe_kernels.runtime.plain import needs_no_dispatcher
 
 Allocate = TypeVar("Allocate", bound=Callable[..., Any])
 
@@ -31,16 +32,20 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
         parameters = list(inspect.signature(allocate).parameters.values())[1:]
         tensors = [i for i, p in enumerate(parameters) if p.annotation in (Tensor, Tensor | None)]
         dense = [i for i in tensors if parameters[i].name not in strided]
+        first, dense_bits = tensors[0], sum(1 << i for i in dense)
+
+        def fill(backend: str, arguments: tuple[Any, ...]) -> Any:
+            result = allocate(backend, *arguments)
+            outputs = result if type(result) is tuple else (result,)
+            launch(family, name, backend, arguments[first].device, arguments + outputs)
+            return result
 
         def run(backend: str, *given: Any) -> Any:
             arguments = list(given)
             for i in dense:
                 if arguments[i] is not None:
                     arguments[i] = arguments[i].contiguous()
-            result = allocate(backend, *arguments)
-            arguments += result if isinstance(result, tuple) else (result,)
-            launch(family, name, backend, arguments[tensors[0]].device, arguments)
-            return result
+            return fill(backend, tuple(arguments))
 
         _library.define(name + torch.library.infer_schema(allocate, mutates_args=()))
         for device_type in ("CPU", "CUDA"):
@@ -48,13 +53,20 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
         # The autograd.Functions own the gradients, so torch's slow default check is not needed.
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"{NAMESPACE}::{name}", allocate, lib=_library)
-        return cast(Allocate, getattr(torch.ops.fusemoe_kernels, name).default)
+        operator = getattr(torch.ops.fusemoe_kernels, name).default
+
+        def call(backend: str, *arguments: Any) -> Any:
+            if needs_no_dispatcher(arguments, dense_bits):
+                return fill(backend, arguments)
+            return operator(backend, *arguments)
+
+        return cast(Allocate, call)
 
     return register
 
 
 def launch(
-    family: Family, name: str, backend: str, device: torch.device, arguments: list[Any]
+    family: Family, name: str, backend: str, device: torch.device, arguments: Sequence[Any]
 ) -> None:
     """Run one kernel on the tensors' own device and its current stream."""
     index = device.index  # None on a CPU

@@ -22,7 +22,7 @@ def emulated_module():
     library.parent.mkdir(exist_ok=True)
     bindings = [ROOT / "python" / name for name in ("cuda.cpp", "tensor.cpp")]
     sources = [EMULATOR / "emulator.cpp", *bindings, *ROOT.glob("csrc/cuda/*.cu")]
-    watched = [*bindings, *EMULATOR.iterdir(), *ROOT.glob("csrc/*.h"), *ROOT.glob("csrc/cuda/*")]
+    watched = [*ROOT.glob("python/*"), *EMULATOR.iterdir(), *ROOT.glob("csrc/*.h"), *ROOT.glob("csrc/cuda/*")]
     includes = [EMULATOR, ROOT / "csrc", ROOT / "python"]
     includes += [pybind11.get_include(), sysconfig.get_path("include")]
     # One translation unit, so that pybind11 is read once. Misaligned packs trap, as on a GPU.

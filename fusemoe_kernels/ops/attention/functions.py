@@ -18,6 +18,7 @@ from fusemoe_kernels.runtime.checks import (
     check_tensor,
 )
 from fusemoe_kernels.runtime.dropout import draw_seed
+from fusemoe_kernels.runtime.plain import once_per_signature
 
 MAX_LENGTH = 2**24  # of queries and of keys
 MAX_WIDTH = 2**16  # of channels, of heads and of the head dimension
@@ -48,21 +49,19 @@ def mtand_attention(
     Returns:
         [B, Lq, H, C]. Nothing of size Lq x Lk is kept for the backward pass.
     """
-    _check_tensors(query, key, value, mask)
-    if scale is not None:
-        check_number("scale", scale)
-    check_number("dropout_p", dropout_p, 0, 1)
-    check_choice("empty", empty, ("zero", "mean"))
+    _check_attention(query, key, value, mask, scale, dropout_p, empty)
     dtype = autocast_dtype(value)
-    check_same("dtype", "query", autocast_dtype(query), "value", dtype)
-    check_same("dtype", "key", autocast_dtype(key), "value", dtype)
+    needs_cast = not (query.dtype == key.dtype == value.dtype == dtype)
+    if needs_cast:
+        check_same("dtype", "query", autocast_dtype(query), "value", dtype)
+        check_same("dtype", "key", autocast_dtype(key), "value", dtype)
 
     backend = choose_backend(ATTENTION, value)
     if backend == "reference":
         return reference.mtand_attention(
             query, key, value, mask, scale=scale, dropout_p=dropout_p, empty=empty
         )
-    if not (query.dtype == key.dtype == value.dtype == dtype):
+    if needs_cast:
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     return apply(
         _Attend,
@@ -72,8 +71,8 @@ def mtand_attention(
         value,
         reference.boolean_mask(mask),
         draw_seed(dropout_p, value.device),
-        reference.score_scale(scale, query),
-        dropout_p,
+        float(reference.score_scale(scale, query)),
+        float(dropout_p),
         empty == "mean",
     )
 
@@ -118,7 +117,16 @@ class _Attend(torch.autograd.Function):
         return None, *wanted, None, None, None, None, None
 
 
-def _check_tensors(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
+@once_per_signature
+def _check_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    dropout_p: float,
+    empty: str,
+) -> None:
     check_tensor("query", query, "B or 1, H, Lq, d")
     check_tensor("key", key, "B or 1, H, Lk, d")
     check_tensor("value", value, "B, Lk, C")
@@ -133,6 +141,10 @@ def _check_tensors(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | Non
     check_same("number of keys", "key", key_length, "value", keys)
     check_mask(mask, batch, keys, channels)
     check_same_device(value=value, query=query, key=key, mask=mask)
+    if scale is not None:
+        check_number("scale", scale)
+    check_number("dropout_p", dropout_p, 0, 1)
+    check_choice("empty", empty, ("zero", "mean"))
     if not exporting():  # a bound would have to be declared with each dynamic size
         check_int("the number of queries", queries, 0, MAX_LENGTH)
         check_int("the number of keys", keys, 0, MAX_LENGTH)

@@ -13,6 +13,7 @@ from fusemoe_kernels.runtime.autograd import apply, autocast_dtype, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend
 from fusemoe_kernels.runtime.checks import check_choice, check_number, check_same, check_tensor
 from fusemoe_kernels.runtime.dropout import draw_seed
+from fusemoe_kernels.runtime.plain import once_per_signature
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "swiglu")
 
@@ -23,9 +24,8 @@ def grouped_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: Rout
     `rows` is laid out as `dispatch` does, `weight` is [E, out, in] and `bias` [E, out] or None.
     Unused rows give 0, and an idle expert's gradient is exactly 0.
     """
-    check_rows("rows", rows, plan)
-    _check_layer("weight", weight, "bias", bias, "rows", rows, plan)
-    check_same("input width", "weight", weight.shape[2], "rows", rows.shape[1])
+    _check_linear(rows, weight, bias, plan)
+    _check_dtypes("rows", rows, weight=weight, bias=bias)
     backend = choose_backend(EXPERTS, rows)
     if backend == "reference":
         return reference.grouped_linear(rows, weight, bias, plan)
@@ -64,6 +64,7 @@ def expert_ffn(
     float32 parameters are read as they are, and the result has autocast's dtype.
     """
     _check_ffn(x, weights, plan, w1, b1, w2, b2, activation, dropout_p)
+    _check_dtypes("x", x, w1=w1, b1=b1, w2=w2, b2=b2)
     backend = choose_backend(EXPERTS, x, weights)
     if backend == "reference":
         return reference.expert_ffn(
@@ -124,6 +125,14 @@ def _for_each_input(ctx: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, .
     return tuple(grads[i] if needed else None for i, needed in enumerate(ctx.needs_input_grad))
 
 
+@once_per_signature
+def _check_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: RoutingPlan) -> None:
+    check_rows("rows", rows, plan)
+    _check_layer("weight", weight, "bias", bias, "rows", rows, plan)
+    check_same("input width", "weight", weight.shape[2], "rows", rows.shape[1])
+
+
+@once_per_signature
 def _check_ffn(
     x: Tensor,
     weights: Tensor,
@@ -162,14 +171,16 @@ def _check_layer(
 ) -> None:
     check_tensor(name, weight, "E, out, in")
     check_same("number of experts", name, weight.shape[0], "plan", plan.counts.shape[0])
-    _check_operand(name, weight, input_name, x)
+    check_same("device", name, weight.device, input_name, x.device)
     if bias is not None:
         check_tensor(bias_name, bias, "E, out")
         check_same("leading shape [E, out]", bias_name, bias.shape, name, weight.shape[:2])
-        _check_operand(bias_name, bias, input_name, x)
+        check_same("device", bias_name, bias.device, input_name, x.device)
 
 
-def _check_operand(name: str, parameter: Tensor, input_name: str, x: Tensor) -> None:
-    check_same("device", name, parameter.device, input_name, x.device)
-    if parameter.dtype != x.dtype and autocast_dtype(parameter) != autocast_dtype(x):
-        check_same("dtype", name, parameter.dtype, input_name, x.dtype)
+def _check_dtypes(input_name: str, x: Tensor, **parameters: Tensor | None) -> None:
+    """Apart from the other checks, since autocast decides what goes together."""
+    dtype = x.dtype
+    for name, own in parameters.items():
+        if own is not None and own.dtype != dtype and autocast_dtype(own) != autocast_dtype(x):
+            check_same("dtype", name, own.dtype, input_name, dtype)

@@ -1,5 +1,7 @@
 """The argument checks of the gate operations."""
 
+from typing import Any
+
 from torch import Tensor
 
 from fusemoe_kernels.ops.gate.gating import GATES, LOSSES, MAX_EXPERTS, MAX_WIDTH, Gating
@@ -13,9 +15,11 @@ from fusemoe_kernels.runtime.checks import (
     check_same_device,
     check_tensor,
 )
+from fusemoe_kernels.runtime.plain import once_per_signature
 
 
-def check_gate(x: Tensor, centroids: Tensor, kind: str, temperature: float) -> None:
+@once_per_signature
+def check_gate(x: Tensor, centroids: Tensor, kind: str, temperature: float, *choice: Any) -> None:
     grouped = isinstance(centroids, Tensor) and centroids.ndim == 3
     check_tensor("x", x, "G, ..., D" if grouped else "..., D")
     check_tensor("centroids", centroids, "G, E, D" if grouped else "E, D")
@@ -27,14 +31,21 @@ def check_gate(x: Tensor, centroids: Tensor, kind: str, temperature: float) -> N
     check_int("the width of centroids", centroids.shape[-1], 0, MAX_WIDTH)
     check_choice("kind", kind, GATES)
     check_positive("temperature", temperature)
+    _check_selection("x", x, centroids.shape[-2], *choice)
 
 
-def check_logits(name: str, logits: Tensor) -> None:
+@once_per_signature
+def check_select(logits: Tensor, *choice: Any) -> None:
+    _check_logits("logits", logits)
+    _check_selection("logits", logits, logits.shape[-1], *choice)
+
+
+def _check_logits(name: str, logits: Tensor) -> None:
     check_tensor(name, logits, "..., E")
     check_int(f"the number of experts in {name}", logits.shape[-1], 1, MAX_EXPERTS)
 
 
-def check_selection(
+def _check_selection(
     name: str,
     tokens: Tensor,
     experts: int,
@@ -56,6 +67,7 @@ def check_selection(
         check_same("device", "token_mask", token_mask.device, name, tokens.device)
 
 
+@once_per_signature
 def check_balance(
     gating: Gating,
     kind: str,
@@ -69,7 +81,7 @@ def check_balance(
     weights, indices, logits = gating
     check_tensor("gating.weights", weights, "..., k")
     check_tensor("gating.indices", indices, "..., k", INTEGERS)
-    check_logits("gating.logits", logits)
+    _check_logits("gating.logits", logits)
     check_same("shape", "gating.weights", weights.shape, "gating.indices", indices.shape)
     leading = logits.shape[:-1]
     check_same("token axes", "gating.indices", indices.shape[:-1], "gating.logits", leading)

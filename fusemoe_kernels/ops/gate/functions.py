@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusemoe_kernels.ops.gate import kernels, reference
-from fusemoe_kernels.ops.gate.checks import check_balance, check_gate, check_logits, check_selection
+from fusemoe_kernels.ops.gate.checks import check_balance, check_gate, check_select
 from fusemoe_kernels.ops.gate.gating import GATES, LOSSES, Gating, softmax_over_all
 from fusemoe_kernels.ops.gate.kernels import CV2, GATE
 from fusemoe_kernels.runtime.autograd import apply, save, saved
@@ -32,8 +32,7 @@ def topk_gate(
 
     Centroids [G, E, D] are G routers, of which router g serves x[g].
     """
-    check_gate(x, centroids, kind, temperature)
-    check_selection("x", x, centroids.shape[-2], k, noise, normalize, token_mask)
+    check_gate(x, centroids, kind, temperature, k, noise, normalize, token_mask)
     backend = choose_backend(GATE, x, centroids, noise)
     if backend == "reference":
         return reference.topk_gate(
@@ -75,8 +74,7 @@ def topk_select(
     ("all", the default at k = 1). A tie goes to the lower index. A token whose `token_mask` [...]
     is False gets indices -1, weights 0 and logits 0, whatever it holds.
     """
-    check_logits("logits", logits)
-    check_selection("logits", logits, logits.shape[-1], k, noise, normalize, token_mask)
+    check_select(logits, k, noise, normalize, token_mask)
     backend = choose_backend(GATE, logits, noise)
     if backend == "reference":
         return reference.topk_select(

@@ -26,6 +26,7 @@ from fusemoe_kernels.runtime.checks import (
     check_same_device,
     check_tensor,
 )
+from fusemoe_kernels.runtime.plain import once_per_signature
 
 
 def route(
@@ -56,7 +57,7 @@ def route(
             fallback=fallback,
             padded=padded,
         )
-    choices = indices.shape[0] * indices.shape[1]
+    choices = indices.numel()
     *fields, _ = kernels.plan_routes(
         backend,
         indices.long(),
@@ -65,7 +66,7 @@ def route(
         num_experts,
         choices if capacity is None else capacity,
         count_rows(choices, num_experts, capacity, padded),
-        padded,
+        bool(padded),
     )
     return RoutingPlan(*fields)
 
@@ -144,6 +145,7 @@ class _LogMixture(torch.autograd.Function):
         return None, *kernels.log_mixture_backward(ctx.backend, grad, *saved(ctx)), None, None
 
 
+@once_per_signature
 def _check_route(
     indices: Tensor,
     num_experts: int,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusemoe_kernels.runtime.backend import constant_when_traced
 from fusemoe_kernels.runtime.checks import check_int, check_number, check_same, check_tensor
+from fusemoe_kernels.runtime.plain import once_per_signature
 
 MAX_EXPERTS = 4096  # the CUDA plan keeps its counters in shared memory
 MAX_CHOICES = 2**31 - 1  # and counts in 32 bits
@@ -71,6 +72,7 @@ def check_plan(plan: RoutingPlan) -> None:
         raise TypeError(f"plan must be the RoutingPlan from fk.route, got {type(plan).__name__}")
 
 
+@once_per_signature
 def check_rows(name: str, rows: Tensor, plan: RoutingPlan) -> None:
     """`rows` [rows, D] is laid out as `dispatch` does for this plan."""
     check_plan(plan)
@@ -79,6 +81,7 @@ def check_rows(name: str, rows: Tensor, plan: RoutingPlan) -> None:
     check_same("device", name, rows.device, "plan", plan.slots.device)
 
 
+@once_per_signature
 def check_tokens(name: str, x: Tensor, plan: RoutingPlan) -> None:
     check_plan(plan)
     check_tensor(name, x, "T, D")
@@ -86,6 +89,7 @@ def check_tokens(name: str, x: Tensor, plan: RoutingPlan) -> None:
     check_same("device", name, x.device, "plan", plan.slots.device)
 
 
+@once_per_signature
 def check_weights(weights: Tensor, plan: RoutingPlan) -> None:
     check_tensor("weights", weights, "T, k")
     check_same("shape", "weights", weights.shape, "plan.slots", plan.slots.shape)

@@ -1,0 +1,109 @@
+// Recognises plain arguments, for the shortcuts of fusemoe_kernels/runtime/plain.py.
+#include <string>
+
+#include "binding.h"
+#include "dlpack.h"
+
+namespace fk {
+namespace {
+
+// They live as long as the process.
+PyObject *tensor_type, *parameter_type, *is_neg;
+
+bool is_tensor(PyObject* object) {
+  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(tensor_type));
+}
+
+bool is_empty(const dlpack::View& view) { return std::count(view.size, view.size + view.rank, 0); }
+
+// No subclass, and dense, in the memory of a CPU or a GPU.
+bool read_plain(PyObject* object, dlpack::View& view) {
+  const void* const type = Py_TYPE(object);
+  if (type != tensor_type && type != parameter_type) return false;
+  if (!dlpack::read(object, view)) {
+    PyErr_Clear();
+    return false;
+  }
+  const bool stored = view.base || is_empty(view);  // torch's lazy zeros are not
+  return stored && (view.device == dlpack::kCpu || view.device == dlpack::kCuda);
+}
+
+// As torch defines it: the stride of an axis of size 1 means nothing.
+bool is_contiguous(const dlpack::View& view) {
+  int64_t expected = 1;
+  for (int axis = view.rank - 1; axis >= 0; expected *= view.size[axis--])
+    if (view.size[axis] != 1 && view.stride[axis] != expected) return is_empty(view);
+  return true;
+}
+
+// Whether the memory holds the negatives of the values, as in `z.conj().imag`.
+bool is_negated(PyObject* tensor) {
+  const auto answer = py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor, is_neg));
+  if (!answer) throw py::error_already_set();
+  return answer.ptr() == Py_True;
+}
+
+// Bit i of `dense` says that argument i has to be contiguous.
+bool are_ready(const py::tuple& arguments, uint64_t dense) {
+  for (py::handle argument : arguments) {
+    dlpack::View view;
+    if (is_tensor(argument.ptr()) &&
+        (!read_plain(argument.ptr(), view) || (dense & 1 && !is_contiguous(view)) ||
+         is_negated(argument.ptr())))
+      return false;
+    dense >>= 1;
+  }
+  return true;
+}
+
+// Every part starts with its type and gives its length, so no two calls share a text.
+bool describe(PyObject* object, std::string& text) {
+  const auto put = [&](auto... values) {
+    (text.append(reinterpret_cast<const char*>(&values), sizeof values), ...);
+    return true;
+  };
+  put(Py_TYPE(object));
+  if (object == Py_None || PyBool_Check(object)) return put(object == Py_True);
+  if (PyFloat_CheckExact(object)) return put(PyFloat_AS_DOUBLE(object));
+  if (PyLong_CheckExact(object)) {
+    int overflow;
+    return put(PyLong_AsLongLongAndOverflow(object, &overflow)) && !overflow;
+  }
+  if (PyUnicode_CheckExact(object)) {
+    if (!PyUnicode_IS_COMPACT_ASCII(object)) return false;
+    put(PyUnicode_GET_LENGTH(object));
+    text.append(static_cast<const char*>(PyUnicode_DATA(object)), PyUnicode_GET_LENGTH(object));
+    return true;
+  }
+  if (PyTuple_Check(object)) {
+    put(PyTuple_GET_SIZE(object));
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(object); ++i)
+      if (text.size() > 4096 || !describe(PyTuple_GET_ITEM(object, i), text)) return false;
+    return true;
+  }
+  dlpack::View view;
+  if (!read_plain(object, view)) return false;
+  put(view.device, view.device_index, view.kind, view.bits, view.lanes, view.rank);
+  std::for_each(view.size, view.size + view.rank, put);
+  return true;
+}
+
+py::object signature(const py::tuple& arguments) {
+  std::string text;
+  text.reserve(512);
+  return describe(arguments.ptr(), text) ? py::object(py::bytes(text)) : py::none();
+}
+
+}  // namespace
+
+void bind_plain(py::module_& module) {
+  dlpack::exchange();
+  const py::module_ torch = py::module_::import("torch");
+  tensor_type = py::object(torch.attr("Tensor")).release().ptr();
+  parameter_type = py::object(torch.attr("nn").attr("Parameter")).release().ptr();
+  is_neg = PyUnicode_InternFromString("is_neg");
+  module.def("are_ready", are_ready);
+  module.def("signature", signature);
+}
+
+}  // namespace fk
