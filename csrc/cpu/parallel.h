@@ -12,6 +12,9 @@
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 namespace fk {
 
@@ -36,45 +39,78 @@ namespace fk::FK_ISA {
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(int64_t count)
-      : memory_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {
-    prefer_huge_pages(data(), count * sizeof(T));
+  // Aligned by hand, since an aligned allocation takes several times as long as a plain one.
+  explicit Buffer(int64_t count) {
+    if (count == 0) return;
+    size_t bytes = count * sizeof(T), room = bytes + kLine - 1;
+    memory_.reset(new char[room]);
+    void* start = memory_.get();
+    data_ = static_cast<T*>(std::align(kLine, bytes, start, room));
+#ifdef __SANITIZE_ADDRESS__
+    ASAN_POISON_MEMORY_REGION(data_ + count, room - bytes);
+#endif
+    prefer_huge_pages(data_, bytes);
   }
-  T* data() const { return memory_.get(); }
-  T& operator[](int64_t i) const { return data()[i]; }
+  T* data() const { return data_; }
+  T& operator[](int64_t i) const { return data_[i]; }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
-  struct Free {
-    void operator()(T* memory) const { ::operator delete(memory, kAlignment); }
-  };
-  std::unique_ptr<T, Free> memory_;
+  static constexpr size_t kLine = 64;
+  alignas(kLine) static inline char nothing_[1];
+  std::unique_ptr<char[]> memory_;
+  T* data_ = reinterpret_cast<T*>(nothing_);
+};
+
+enum class Order {
+  // Each thread starts on a stretch of its own, as in torch's kernels, and then helps the others.
+  // It so tends to find in its cache what it wrote in the call before.
+  kByStretch,
+  kAsListed,
 };
 
 // Runs body(task, scratch) for each task in [0, tasks), with one make_scratch() for each thread.
 // Threads take tasks as they come free, so a result must not depend on which thread ran a task.
-template <class MakeScratch, class Body>
+template <Order kOrder = Order::kByStretch, class MakeScratch, class Body>
 void parallel_tasks(int64_t tasks, MakeScratch&& make_scratch, Body&& body) {
   if (tasks <= 0) return;
-  std::atomic<int64_t> next{0};
-  const auto work = [&] {
-    int64_t task = next++;
-    if (task >= tasks) return;
+  const int threads = tasks == 1 ? 1 : thread_count;
+  const int stretches = kOrder == Order::kAsListed ? 1 : std::min<int64_t>(threads, tasks);
+  struct alignas(64) Stretch {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+  const Buffer<Stretch> all(stretches);
+  for (int i = 0; i < stretches; ++i)
+    new (&all[i]) Stretch{{tasks * i / stretches}, tasks * (i + 1) / stretches};
+
+  const auto work = [&](int thread) {
+    int turn = 0;
+    const auto take = [&]() -> int64_t {
+      for (; turn < stretches; ++turn) {
+        Stretch& stretch = all[(thread + turn) % stretches];
+        if (stretch.next.load(std::memory_order_relaxed) >= stretch.end) continue;
+        if (const int64_t task = stretch.next++; task < stretch.end) return task;
+      }
+      return -1;
+    };
+    int64_t task = take();
+    if (task < 0) return;
     auto scratch = make_scratch();
-    for (; task < tasks; task = next++) body(task, scratch);
+    for (; task >= 0; task = take()) body(task, scratch);
   };
   // One thread must stay out of OpenMP: its pool does not survive a fork into a DataLoader worker.
-  const int threads = thread_count;
-  if (threads <= 1 || tasks == 1) return work();
+  if (threads <= 1) return work(0);
 
   // Always the whole team, since libgomp ends the threads that a smaller one leaves out.
   std::exception_ptr failure;
-#pragma omp parallel num_threads(threads)
-  try {
-    work();
-  } catch (...) {
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+  for (int thread = 0; thread < threads; ++thread) {
+    try {
+      work(thread);
+    } catch (...) {
 #pragma omp critical
-    failure = std::current_exception();
+      failure = std::current_exception();
+    }
   }
   if (failure) std::rethrow_exception(failure);
 }

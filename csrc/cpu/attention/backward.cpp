@@ -1,8 +1,8 @@
-// A score's gradient is the sum over its key's cells of weight * grad * (value - the average).
-#include "cpu/attention/gradient.h"
+#include "cpu/attention/cell_softmax.h"
 #include "cpu/attention/kernels.h"
 #include "cpu/attention/masked.h"
-#include "cpu/attention/tile.h"
+#include "cpu/attention/means.h"
+#include "cpu/gradient.h"
 
 namespace fk::FK_ISA::attention {
 namespace {
@@ -44,7 +44,7 @@ class Backward {
 
   void run(const Task& task) {
     for (int64_t b = task.samples.first; b < task.samples.end; ++b) {
-      sample_.load(b);
+      sample_.move_to(b);
       has_value_grads_ = has_cell_grads_ = false;
       for (int64_t head = task.heads.first; head < task.heads.end; ++head) run_head(task, head);
       if (to_.value.needed) write_value_grads(task);
@@ -52,18 +52,39 @@ class Backward {
   }
 
  private:
+  // Where the gradient of one tile's scores goes.
+  struct Outlet {
+    Matrix keys, key_grads;  // [live, d]
+    Matrix queries;          // [query_count, d]
+    Matrix query_grads;      // [d, tile_width]
+    int64_t query_count;
+    bool adds_to_keys, adds_to_queries;
+  };
+
   void run_head(const Task& task, int64_t head) {
     const int64_t b = sample_.index, live = sample_.live.count, width = padded(p_.head_dim);
     const Matrix keys = read_rows(p_.head_of(p_.key, b, head), sample_.live, keys_);
     const Matrix key_grads{key_grads_.reserve(to_.key.needed ? live * width : 0), width};
+    // A query's score gradients add up to 0, so an offset in the keys would only add rounding
+    // error.
+    const Matrix centred = to_.query.needed ? without_offset(keys, live, width, centred_) : keys;
+    // A shared query's gradient is summed over the task's samples before it is written.
+    const bool shared = to_.shared_query;
+    Row* const all_sums =
+        Tile::rows(query_grads_, (shared ? p_.heads * p_.tiles : 1) * p_.head_dim);
     for (int64_t tile = task.tiles.first; tile < task.tiles.end; ++tile) {
-      tile_.weigh(keys, queries_.get(b, head, tile), head, tile);
-      const Matrix score_grads = differentiate(p_.output_tile(grad_, b, head, tile));
-      if (to_.query.needed) add_query_grads(task, head, tile, keys, score_grads);
-      if (!to_.key.needed) continue;
       const Slice queries = p_.tile_of(p_.head_of(p_.query, b, head), tile);
-      multiply(live, queries.rows, width, score_grads, read_rows(queries, {queries.rows}, rows_),
-               key_grads, tile > task.tiles.first);
+      const Matrix sums =
+          Tile::matrix(all_sums + (shared ? head * p_.tiles + tile : 0) * p_.head_dim);
+      const Matrix rows =
+          to_.key.needed ? read_rows(queries, {queries.rows}, query_rows_) : Matrix{};
+      tile_.score(keys, queries_.get(b, head, tile), head, tile);
+      differentiate(p_.output_tile(grad_, b, head, tile),
+                    {centred, key_grads, rows, sums, queries.rows, tile > task.tiles.first,
+                     shared && b > task.samples.first});
+      if (!to_.query.needed || (shared && b + 1 < task.samples.end)) continue;
+      const Tensor part = to_.query.part(task.samples.index);
+      write_transposed(sums, p_.scale, p_.tile_of(p_.head_of(part, b, head), tile));
     }
     if (!to_.key.needed) return;
     const int64_t group = to_.shared_key ? task.samples.index : 0;
@@ -72,128 +93,109 @@ class Backward {
                to_.shared_key && b > task.samples.first);
   }
 
-  // A shared query's gradient is summed over the task's samples before it is written.
-  void add_query_grads(const Task& task, int64_t head, int64_t tile, Matrix keys,
-                       Matrix score_grads) {
-    const bool shared = to_.shared_query;
-    const int64_t b = sample_.index, place = shared ? head * p_.tiles + tile : 0;
-    Row* const all = Tile::rows(query_grads_, (shared ? p_.heads * p_.tiles : 1) * p_.head_dim);
-    const Matrix sums = Tile::matrix(all + place * p_.head_dim);
-    multiply(p_.head_dim, sample_.live.count, Tile::kWidth, keys.transposed(), score_grads, sums,
-             shared && b > task.samples.first);
-    if (shared && b + 1 < task.samples.end) return;
-    const Tensor part = to_.query.part(task.samples.index);
-    write_transposed(sums, p_.scale, p_.tile_of(p_.head_of(part, b, head), tile));
+  // Carries the gradient of the scores at `count` slots from `first` on to the queries and keys.
+  void propagate(int64_t first, int64_t count, Row* score_grads, const Outlet& to) const {
+    const Matrix grads = Tile::matrix(score_grads);
+    if (to_.query.needed)
+      multiply(p_.head_dim, count, Tile::kWidth, to.keys.from_row(first).transposed(), grads,
+               to.query_grads, to.adds_to_queries || first > 0);
+    if (to_.key.needed)
+      multiply(count, to.query_count, padded(p_.head_dim), grads, to.queries,
+               to.key_grads.from_row(first), to.adds_to_keys);
   }
 
-  // Returns the scores' gradient [live, tile_width], and adds to that of the values.
-  Matrix differentiate(const Slice& grad) {
-    Row* const score_grads = Tile::rows(score_grads_, sample_.live.count + 1);
+  void differentiate(const Slice& grad, const Outlet& outlet) {
     if (sample_.dense)
-      through_dense(grad, score_grads);
-    else if (masked_.average(Tile::matrix(tile_.weights), grad.rows))
-      through_products(grad, score_grads);
+      through_dense(grad, outlet);
+    else if (masked_.worthwhile() && masked_.average(Tile::matrix(tile_.weights()), grad.rows))
+      through_products(grad, outlet);
     else if (p_.dropout.active)
-      through_cells<true>(transposed(grad), score_grads);
+      through_cells<true>(grad, outlet);
     else
-      through_cells<false>(transposed(grad), score_grads);
-    return Tile::matrix(score_grads);
+      through_cells<false>(grad, outlet);
   }
 
   // [C, tile_width]
   Row* transposed(const Slice& grad) {
-    Row* const grads = Tile::rows(grads_, padded(p_.channels));
+    Row* const grads = Tile::rows(grads_, p_.channels);
     read_transposed(grad, p_.dropout.scale, Tile::matrix(grads));
     return grads;
   }
 
-  void through_products(const Slice& grad, Row* score_grads) {
-    const int64_t live = sample_.live.count;
-    const Matrix values = to_.value.needed ? value_grads() : Matrix{};
-    if (!has_value_grads_) std::fill_n(values.data, live * values.row_stride, 0.f);
-    has_value_grads_ = true;
-    Row* const weights = tile_.weights;
-    masked_.differentiate(grad, Tile::matrix(weights), Tile::matrix(score_grads), values);
+  void through_products(const Slice& grad, const Outlet& outlet) {
+    Row* const weights = tile_.weights();
+    Row* const grads = Tile::rows(score_grads_, sample_.live.count);
+    masked_.differentiate(grad, Tile::matrix(weights), Tile::matrix(grads),
+                          to_.value.needed ? value_grads() : Matrix{});
     // Their weighted mean is 0 but for rounding, which an offset in the keys would magnify.
     Row total;
     tile_.sum_over_keys(total, [&](int64_t i, int v) { return weights[i][v]; });
     FK_EACH_VECTOR(v) total[v] = 1.f / total[v];
-    through_softmax(score_grads, total);
+    through_softmax(grads, total, outlet);
   }
 
-  // From the gradient of the weights, whose sum is 1 / inverse_total, to that of the scores.
-  void through_softmax(Row* grads, const Row& inverse_total) {
-    const Row* const weights = tile_.weights;
+  // From the gradient of the weights, whose sum is 1 / inverse_total.
+  void through_softmax(Row* grads, const Row& inverse_total, const Outlet& outlet) {
+    const Row* const weights = tile_.weights();
     Row average;
     tile_.sum_over_keys(average, [&](int64_t i, int v) { return weights[i][v] * grads[i][v]; });
     FK_EACH_VECTOR(v) average[v] *= inverse_total[v];
-    for (int64_t i = 0; i < sample_.live.count; ++i)
-      FK_EACH_VECTOR(v) grads[i][v] = weights[i][v] * (grads[i][v] - average[v]);
+    for (int64_t first = 0, live = sample_.live.count; first < live; first += kSumBlock) {
+      const int64_t end = std::min(live, first + kSumBlock);
+      for (int64_t i = first; i < end; ++i)
+        FK_EACH_VECTOR(v) grads[i][v] = weights[i][v] * (grads[i][v] - average[v]);
+      propagate(first, end - first, grads + first, outlet);
+    }
   }
 
-  void through_dense(const Slice& grad, Row* score_grads) {
+  void through_dense(const Slice& grad, const Outlet& outlet) {
     const int64_t live = sample_.live.count;
-    Row* const weights = tile_.weights;
-    if (to_.value.needed) {
+    Row *const weights = tile_.softmax(), *const grads = Tile::rows(score_grads_, live);
+    if (to_.value.needed)
       multiply(live, grad.rows, p_.channels, Tile::matrix(weights),
-               read_rows(grad, {grad.rows}, rows_), value_grads(), has_value_grads_);
-      has_value_grads_ = true;
-    }
-    multiply(live, p_.channels, Tile::kWidth, sample_.values, Tile::matrix(transposed(grad)),
-             Tile::matrix(score_grads), false);
+               read_rows(grad, {grad.rows}, rows_), value_grads(), true);
+    multiply(live, p_.channels, Tile::kWidth, sample_.values(0, live),
+             Tile::matrix(transposed(grad)), Tile::matrix(grads), false);
     Row one;
     FK_EACH_VECTOR(v) one[v] = splat(1);
-    through_softmax(score_grads, one);
+    through_softmax(grads, one, outlet);
   }
 
   template <bool kDropout>
-  void through_cells(const Row* grads, Row* score_grads) {
-    const int64_t live = sample_.live.count;
-    std::memset(score_grads, 0, (live + 1) * sizeof(Row));
-    sample_.list_cells();
-    if (to_.value.needed && !has_cell_grads_)
-      std::fill_n(cell_grads_.reserve(sample_.cell_count), sample_.cell_count, 0.f);
-    has_cell_grads_ = true;
-    const Cell* const cells = sample_.cells.data();
-    float* const cell_grads = to_.value.needed ? cell_grads_.data() : nullptr;
-    const Dropout dropout = p_.dropout;
-    const int64_t first_query = tile_.first_query;
-    for (int64_t c = 0; c < p_.channels; ++c) {
-      const Channel channel = sample_.channels[c];
-      if (channel.first == channel.end || (channel.unobserved && !cell_grads)) continue;
-      typename Tile::Softmax softmax;
-      tile_.template soften<kDropout>(c, softmax);
-      Row grad;
-      FK_EACH_VECTOR(v) grad[v] = grads[c][v] / softmax.total[v];
-      // Even weights do not depend on the scores, so their share goes to a spare row.
-      Row* const to = channel.unobserved ? score_grads + live : score_grads;
-      for (int64_t i = channel.first; i < channel.end; ++i) {
-        const Cell cell = cells[i];
-        const uint32_t key = kDropout ? tile_.dropout_key(channel, i, c) : 0;
-        Vec value_grad{};
-        FK_EACH_VECTOR(v) {
-          const IntVec kept = kDropout ? dropout.keep(key, first_query + v * kLanes) : ~IntVec{};
-          const Vec share = softmax.weights[cell.slot][v] * grad[v];
-          to[cell.slot][v] += share * ((kept ? splat(cell.value) : Vec{}) - softmax.average[v]);
-          value_grad += kept ? share : Vec{};
-        }
-        if (cell_grads) cell_grads[i] += reduce_sum(value_grad);
-      }
+  void through_cells(const Slice& grad, const Outlet& outlet) {
+    softmax_.template average<kDropout>();
+    Row* const grads = transposed(grad);
+    float* cell_grads = nullptr;
+    if (to_.value.needed) {
+      cell_grads = cell_grads_.reserve(sample_.observed);
+      if (!has_cell_grads_) std::fill_n(cell_grads, sample_.observed, 0.f);
+      if (means_.exist()) means_.differentiate(grads, has_cell_grads_);
+      has_cell_grads_ = true;
+    }
+    softmax_.divide_by_totals(grads);
+    for (int64_t block = 0; block < softmax_.cells.blocks; ++block) {
+      const Range slots = softmax_.cells.slots_of(block);
+      Row* const score_grads = Tile::rows(score_grads_, slots.count());
+      softmax_.template differentiate<kDropout>(block, grads, score_grads, cell_grads);
+      propagate(slots.first, slots.count(), score_grads, outlet);
     }
   }
 
-  // [live, C], from the tiles that did not visit cells.
+  // [live, C]: the sample's sum so far.
   Matrix value_grads() {
-    const int64_t width = padded(p_.channels);
-    return {value_grads_.reserve(sample_.live.count * width), width};
+    const int64_t width = padded(p_.channels), size = sample_.live.count * width;
+    float* const sums = value_grads_.reserve(size);
+    if (!has_value_grads_) std::fill_n(sums, size, 0.f);
+    has_value_grads_ = true;
+    return {sums, width};
   }
 
   void write_value_grads(const Task& task) {
     const Tensor part = to_.value.part(task.heads.index * to_.split.tile_parts + task.tiles.index);
     const Slice to = Slice::of(part, sample_.index * part.stride[0], 1);
-    if (has_cell_grads_)
-      write_rows(sample_.spread_cell_grads(cell_grads_.data(), rows_), 1, {p_.keys}, to);
-    if (has_value_grads_) write_rows(value_grads(), 1, sample_.live, to, has_cell_grads_);
+    if (has_cell_grads_) softmax_.cells.add_to(cell_grads_.data(), value_grads());
+    if (means_.exist()) write_rows(means_.value_grads(rows_), 1, {p_.keys}, to);
+    write_rows(value_grads(), 1, sample_.live, to, means_.exist());
   }
 
   const Problem& p_;
@@ -203,7 +205,9 @@ class Backward {
   QueryTiles queries_{p_};
   Tile tile_{p_, sample_};
   MaskedProducts masked_{p_, sample_};
-  Scratch<float> keys_, key_grads_, value_grads_, cell_grads_, rows_;
+  CellSoftmax<kVectors> softmax_{p_, sample_, tile_};
+  Means<kVectors> means_{p_, sample_, tile_};
+  Scratch<float> keys_, centred_, key_grads_, value_grads_, cell_grads_, rows_, query_rows_;
   Scratch<Vec> grads_, score_grads_, query_grads_;
   bool has_value_grads_ = false, has_cell_grads_ = false;
 };

@@ -1,7 +1,7 @@
 // Time features: feature 0 is an angle, time * frequency + phase, and the others are angles' sines.
 #include "cpu/attention/kernels.h"
 #include "cpu/attention/mask.h"
-#include "cpu/attention/matrix.h"
+#include "cpu/matrix.h"
 #include "cpu/simd_math.h"
 
 namespace fk::FK_ISA {
@@ -121,7 +121,7 @@ void embed_series(In times, In query_times, In frequencies, In phases, In, In ma
 
 void embed_series_backward(In key_grad, In query_grad, In times, In query_times, In frequencies,
                            In phases, In live, Out waves_grad) {
-  constexpr int64_t kRun = attention::kSumBlock;
+  constexpr int64_t kRun = kSumBlock;
   const Waves waves(frequencies, phases);
   const int64_t key_runs = ceil_div(times.numel(), kRun), width = 2 * waves.count;
   const int64_t runs = key_runs + ceil_div(query_times.numel(), kRun);

@@ -1,6 +1,7 @@
+#include "cpu/attention/cell_softmax.h"
 #include "cpu/attention/kernels.h"
 #include "cpu/attention/masked.h"
-#include "cpu/attention/tile.h"
+#include "cpu/attention/means.h"
 
 namespace fk::FK_ISA::attention {
 namespace {
@@ -16,15 +17,15 @@ class Forward {
 
   void run(const Task& task) {
     for (int64_t b = task.samples.first; b < task.samples.end; ++b) {
-      sample_.load(b);
+      sample_.move_to(b);
       for (int64_t head = task.heads.first; head < task.heads.end; ++head) {
         const Matrix keys = read_rows(p_.head_of(p_.key, b, head), sample_.live, keys_);
         for (int64_t tile = task.tiles.first; tile < task.tiles.end; ++tile) {
-          tile_.weigh(keys, queries_.get(b, head, tile), head, tile);
+          tile_.score(keys, queries_.get(b, head, tile), head, tile);
           const Slice to = p_.output_tile(out_, b, head, tile);
           if (sample_.dense)
             average_dense(to);
-          else if (masked_.average(Tile::matrix(tile_.weights), to.rows))
+          else if (masked_.worthwhile() && masked_.average(Tile::matrix(tile_.weights()), to.rows))
             masked_.write(to);
           else if (p_.dropout.active)
             average_cells<true>(to);
@@ -38,27 +39,24 @@ class Forward {
  private:
   void average_dense(const Slice& to) {
     const bool in_place = to.dtype == DType::kFloat32 && to.columns % kLanes == 0;
-    const Matrix result = in_place ? Matrix{static_cast<float*>(to.data), to.row_stride}
-                                   : Matrix{Tile::matrix(results()).data, padded(to.columns)};
-    multiply(to.rows, sample_.live.count, to.columns, Tile::matrix(tile_.weights).transposed(),
-             sample_.values, result, false);
+    const Matrix result = in_place
+                              ? Matrix{static_cast<float*>(to.data), to.row_stride}
+                              : Matrix{Tile::matrix(Tile::rows(results_, padded(to.columns))).data,
+                                       padded(to.columns)};
+    const int64_t live = sample_.live.count;
+    multiply(to.rows, live, to.columns, Tile::matrix(tile_.softmax()).transposed(),
+             sample_.values(0, live), result, false);
     if (!in_place) write_rows(result, 1, {to.rows}, to);
   }
 
   template <bool kDropout>
   void average_cells(const Slice& to) {
-    sample_.list_cells();
-    Row* const result = results();
-    for (int64_t c = 0; c < p_.channels; ++c) {
-      const Channel& channel = sample_.channels[c];
-      typename Tile::Softmax softmax{};
-      if (channel.first < channel.end) tile_.template soften<kDropout>(c, softmax);
-      FK_EACH_VECTOR(v) result[c][v] = softmax.average[v] + channel.centre;
-    }
+    Row* const result = softmax_.template average<kDropout>();
+    const float* const centres = sample_.centres();
+    for (int64_t c = 0; c < p_.channels; ++c) FK_EACH_VECTOR(v) result[c][v] += centres[c];
+    if (means_.exist()) means_.average(result);
     write_transposed(Tile::matrix(result), p_.dropout.scale, to);
   }
-
-  Row* results() { return Tile::rows(results_, padded(p_.channels)); }
 
   const Problem& p_;
   Out out_;
@@ -66,6 +64,8 @@ class Forward {
   QueryTiles queries_{p_};
   Tile tile_{p_, sample_};
   MaskedProducts masked_{p_, sample_};
+  CellSoftmax<kVectors> softmax_{p_, sample_, tile_};
+  Means<kVectors> means_{p_, sample_, tile_};
   Scratch<float> keys_;
   Scratch<Vec> results_;
 };

@@ -2,61 +2,27 @@
 
 namespace fk::FK_ISA::attention {
 
-// The constants are cycles, for a forward and a backward pass together.
+// The constants are nanoseconds, fitted to forward and backward passes on random shapes.
 bool MaskedProducts::worthwhile() const {
-  const double tiles = p_.heads * p_.tiles, vectors = double(p_.tile_width) / kLanes;
-  const double rows = std::min(p_.queries, p_.tile_width);
-  const double by_cells = sample_.observed * (25 + tiles * (5 + 3.5 * vectors));
-  const double by_products =
-      double(sample_.live.count) * width_ * (0.5 + tiles * (0.6 + 2 * rows / kLanes + vectors));
-  // The cells' sums cancel exactly for a channel with a lone observation, and these do not.
-  const bool filled = sample_.observed >= 4 * p_.channels;
-  return !p_.dropout.active && p_.has_channel_mask() && filled && by_products < by_cells;
-}
-
-Matrix MaskedProducts::read_values(int64_t first, int64_t count) {
-  return read_rows(p_.values_of(sample_.index), {count, sample_.live.indices + first}, rows_);
-}
-
-// As Sample::centre does. Returns false if an unobserved channel has to give its mean.
-bool MaskedProducts::find_centres() {
-  float *const lowest = lowest_.reserve(width_), *const highest = centres_.reserve(width_);
-  std::fill_n(lowest, width_, kInfinity);
-  std::fill_n(highest, width_, -kInfinity);
-  bool settled = false;  // once every channel has both signs, all centres are 0
-  for (int64_t first = 0; first < sample_.live.count && !settled; first += block_keys_) {
-    const int64_t count = std::min(block_keys_, sample_.live.count - first);
-    const Matrix values = read_values(first, count);
-    settled = true;
-    for (int64_t c = 0; c < width_; c += kLanes) {
-      Vec low = load(lowest + c), high = load(highest + c);
-      for (int64_t i = 0; i < count; ++i) {
-        const Vec found = load(values.row(i) + c), x = abs(found) < kInfinity ? found : Vec{};
-        const IntVec seen = sample_.seen(first + i, c);
-        low = seen ? min(x, low) : low;
-        high = seen ? max(x, high) : high;
-      }
-      store(lowest + c, low);
-      store(highest + c, high);
-      settled &= !any(((low > 0.f) | (high < 0.f)) & (lane_numbers() < int32_t(p_.channels - c)));
-    }
-  }
-  for (int64_t c = 0; c < width_; c += kLanes) {
-    const Vec low = load(lowest + c), high = load(highest + c);
-    store(highest + c, low == kInfinity ? Vec{} : low > 0.f ? low : min(high, Vec{}));
-  }
-  return !p_.mean || std::count(lowest, lowest + p_.channels, kInfinity) == 0;
+  const bool has_means = p_.mean && sample_.empty_channels > 0;
+  if (p_.dropout.active || !p_.has_channel_mask() || has_means || !sample_.live.count) return false;
+  const double tiles = p_.heads * p_.tiles, rows = std::min(p_.queries, p_.tile_width);
+  const double vectors = double(sample_.live.count) * width_ / kLanes;  // of all values
+  const double by_cells =
+      20 * vectors +
+      tiles * (14 * p_.channels + sample_.observed * (2.3 + 1.9 * p_.tile_width / kLanes));
+  return vectors * tiles * (13 + 0.5 * rows + 0.7 * p_.tile_width) < by_cells;
 }
 
 // Calls body(first slot, count, [centred values | mask]) for each block of live keys.
 template <class Body>
 void MaskedProducts::for_each_block(Body&& body) {
   const int64_t width = width_;
-  const float* const centres = centres_.data();
+  const float* const centres = sample_.centres();
   const Matrix block{block_.reserve(block_keys_ * stride_), stride_};
   for (int64_t first = 0; first < sample_.live.count; first += block_keys_) {
     const int64_t count = std::min(block_keys_, sample_.live.count - first);
-    const Matrix values = read_values(first, count);
+    const Matrix values = sample_.values(first, count);
     for (int64_t i = 0; i < count; ++i)
       for (int64_t c = 0; c < width; c += kLanes) {
         const IntVec seen = sample_.seen(first + i, c);
@@ -68,10 +34,6 @@ void MaskedProducts::for_each_block(Body&& body) {
 }
 
 bool MaskedProducts::average(Matrix weights, int64_t queries) {
-  if (prepared_ != sample_.index) usable_ = worthwhile() && find_centres();
-  prepared_ = sample_.index;
-  if (!usable_) return false;
-
   const Matrix sums{sums_.reserve(queries * stride_), stride_};
   for_each_block([&](int64_t first, int64_t count, Matrix block) {
     multiply(queries, count, 2 * width_, weights.from_row(first).transposed(), block, sums,
@@ -81,7 +43,7 @@ bool MaskedProducts::average(Matrix weights, int64_t queries) {
   for (int64_t i = 0; i < queries; ++i)
     for (int64_t c = 0; c < width_; c += kLanes) {
       float *const top = sums.row(i) + c, *const bottom = top + width_;
-      const IntVec observed = load(&lowest_[c]) < kInfinity;
+      const IntVec observed = sample_.ever_seen(c);
       faint |= observed & ~(load(bottom) >= kFaintest);
       const Vec inverse = observed ? 1.f / load(bottom) : Vec{};
       store(top, observed ? load(top) * inverse : Vec{});
@@ -92,9 +54,10 @@ bool MaskedProducts::average(Matrix weights, int64_t queries) {
 
 void MaskedProducts::write(const Slice& to) {
   const Matrix sums{sums_.data(), stride_};
+  const float* const centres = sample_.centres();
   for (int64_t i = 0; i < to.rows; ++i)
     for (int64_t c = 0; c < width_; c += kLanes)
-      store(sums.row(i) + c, load(sums.row(i) + c) + load(&centres_[c]));
+      store(sums.row(i) + c, load(sums.row(i) + c) + load(centres + c));
   write_rows(sums, 1, {to.rows}, to);
 }
 

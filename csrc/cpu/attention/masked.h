@@ -9,10 +9,12 @@ namespace fk::FK_ISA::attention {
 
 class MaskedProducts {
  public:
-  MaskedProducts(const Problem& problem, const Sample& sample) : p_(problem), sample_(sample) {}
+  MaskedProducts(const Problem& problem, Sample& sample) : p_(problem), sample_(sample) {}
 
-  // Forms the sums for a tile's `weights` [live, tile_width]. Returns false if the cells should be
-  // visited instead: because that is faster, or because a channel needs a peak of its own.
+  bool worthwhile() const;
+
+  // Forms the sums for a tile's `weights` [live, tile_width]. Returns false if the cells must be
+  // visited instead, because a channel needs a peak of its own.
   bool average(Matrix weights, int64_t queries);
 
   // One of these follows a successful average().
@@ -21,20 +23,15 @@ class MaskedProducts {
   void differentiate(const Slice& grad, Matrix weights, Matrix weight_grads, Matrix value_grads);
 
  private:
-  bool worthwhile() const;
-  bool find_centres();
-  Matrix read_values(int64_t first, int64_t count);
   template <class Body>
   void for_each_block(Body&& body);
 
   const Problem& p_;
-  const Sample& sample_;
+  Sample& sample_;
   const int64_t width_ = padded(p_.channels);
   const int64_t stride_ = 2 * width_ + kLanes;  // a power of two would crowd the cache's sets
   const int64_t block_keys_ = std::clamp<int64_t>((1 << 15) / stride_, 32, kSumBlock);
-  int64_t prepared_ = -1;  // the sample that `usable_`, `lowest_` and `centres_` belong to
-  bool usable_ = false;
-  Scratch<float> lowest_, centres_, rows_, block_, transposed_;
+  Scratch<float> rows_, block_, transposed_;
   Scratch<float> sums_;  // [queries, stride_]: each channel's average, then 1 / its sum of weights
 };
 

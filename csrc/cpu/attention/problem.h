@@ -1,13 +1,13 @@
 // One attention call: its sizes, and how its queries are cut into tiles and its work into tasks.
 #pragma once
 
-#include "cpu/attention/matrix.h"
+#include "cpu/attention/rows.h"
 #include "cpu/dropout.h"
 
 namespace fk::FK_ISA::attention {
 
 // A tile is up to this many vectors of one head's queries, with a query in each lane.
-constexpr int kTileVectors = 4;
+constexpr int kQueryVectors = 4;
 
 // The least sum of weights, measured from all channels' peak, at which a channel keeps its digits.
 constexpr float kFaintest = 0x1p-44f;
@@ -20,7 +20,7 @@ struct Problem {
 
   const int64_t batch = value.size[0], keys = value.size[1], channels = value.size[2];
   const int64_t heads = query.size[1], queries = query.size[2], head_dim = query.size[3];
-  const int64_t tiles = ceil_div(queries, kTileVectors* kLanes);  // of each head
+  const int64_t tiles = ceil_div(queries, kQueryVectors* kLanes);  // of each head
   const int64_t tile_width = padded(ceil_div(queries, std::max<int64_t>(tiles, 1)));
 
   bool has_channel_mask() const { return mask.size[2] > 1; }
@@ -52,7 +52,7 @@ struct Problem {
       case 3:
         return body(std::integral_constant<int, 3>{});
       default:
-        return body(std::integral_constant<int, kTileVectors>{});
+        return body(std::integral_constant<int, kQueryVectors>{});
     }
   }
 };
@@ -61,6 +61,7 @@ struct Problem {
 struct Range {
   Range(int64_t count, int64_t parts, int64_t index)
       : index(index), first(count * index / parts), end(count * (index + 1) / parts) {}
+  int64_t count() const { return end - first; }
   const int64_t index, first, end;
 };
 

@@ -1,76 +1,58 @@
-// What one sample observed, in the form that the kernels walk.
+// What one sample observed: its live keys, its mask as bits, and the centre of each channel.
 #pragma once
 
 #include "cpu/attention/problem.h"
 
 namespace fk::FK_ISA::attention {
 
-// One observed value. `slot` is its key's place among the live keys.
-struct Cell {
-  int32_t slot;
-  float value;
-};
-
-// A channel's result is `centre` plus the weighted mean of its cells' values.
-struct Channel {
-  int64_t first, end;  // its cells
-  float centre;
-  bool unobserved;  // any cells then stand for the mean of all values, with even weights
-};
-
 class Sample {
  public:
   explicit Sample(const Problem& problem) : p_(problem) {}
 
   // Does nothing if this sample is the one already held.
-  void load(int64_t sample);
+  void move_to(int64_t sample);
 
-  // Fills `channels` and `cells`, unless that has been done.
-  void list_cells();
-
-  // The key of a channel's cell i.
-  int64_t key_of(const Channel& channel, int64_t i) const {
-    return channel.unobserved ? i - channel.first : live.indices[cells[i].slot];
-  }
-
-  // Which of the vector of channels from c this key observed, for a mask that has channels.
+  // Which of the vector of channels from c the key in this slot observed.
   FK_INLINE IntVec seen(int64_t slot, int64_t c) const {
-    const int32_t bits = bits_[slot * words_ + (c >> 6)] >> (c & 63);
+    return lanes_of(&bits_[slot * bits_stride_], c);
+  }
+  // The same for all keys together.
+  FK_INLINE IntVec ever_seen(int64_t c) const { return lanes_of(ever_.data(), c); }
+  bool is_empty(int64_t c) const { return !(ever_[c >> 6] >> (c & 63) & 1); }
+
+  // [count, C]: the values at these slots, masked or not. The next call may overwrite them.
+  Matrix values(int64_t first, int64_t count);
+
+  // [padded C]. Values of one sign are measured from the one nearest to 0. That makes none of them
+  // larger, and keeps the digits of the gradients, which depend on their differences alone.
+  const float* centres();
+
+  int64_t index = -1;
+  // The keys at which some channel is observed, each in its `slot`. No other key is ever read.
+  RowSet live{0};
+  int64_t observed = 0;  // cells
+  int64_t empty_channels = 0;
+  // Every live key has every channel and nothing is dropped, so one softmax serves all channels.
+  bool dense = false;
+
+ private:
+  static FK_INLINE IntVec lanes_of(const uint64_t* words, int64_t c) {
+    const int32_t bits = words[c >> 6] >> (c & 63);
     return (bits & (1 << lane_numbers())) != 0;
   }
 
-  // [Lk, C], from the gradient of each cell's value.
-  Matrix spread_cell_grads(const float* cell_grads, Scratch<float>& scratch) const;
-
-  int64_t index = -1;
-  RowSet live{0};        // the keys at which some channel is observed; no other key is ever read
-  int64_t observed = 0;  // cells
-
-  // If every live key has every channel and nothing is dropped, one softmax serves all channels,
-  // and the sample is `dense`: it is held as `values` [live, C]. Any other can list its cells.
-  bool dense = false;
-  Matrix values{};
-  Scratch<Channel> channels;
-  Scratch<Cell> cells;
-  int64_t cell_count = 0;
-
- private:
   void find_live_keys();
-  template <class Body>
-  void for_each_observed(Body&& body) const;
-  template <class T>
-  void sort_cells(const Slice& value);
-  template <class T>
-  void list_unobserved(const Slice& value);
-  void centre(Channel& channel);
+  void find_centres();
 
   const Problem& p_;
   const int64_t words_ = ceil_div(p_.channels, 64);
-  bool has_cells_ = false;
-  Scratch<int32_t> live_keys_, unobserved_;
-  Scratch<uint64_t> bits_;  // [live, words_]: the mask, a bit for each channel
-  Scratch<float> values_;
-  Scratch<double> sums_;
+  const int64_t bits_stride_ = p_.has_channel_mask() ? words_ : 0;
+  Scratch<int32_t> live_keys_;
+  Scratch<uint64_t> bits_, ever_;  // [live or 1, words_] and [words_]: a bit for each channel
+  Scratch<float> value_memory_, lowest_, centres_;
+  Matrix values_{};
+  int64_t first_held_ = 0, count_held_ = 0;  // the slots in `values_`
+  bool has_centres_ = false;
 };
 
 }  // namespace fk::FK_ISA::attention

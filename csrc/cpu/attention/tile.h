@@ -1,4 +1,4 @@
-// The softmaxes of one tile of queries over one sample's live keys. Each lane is a query.
+// The weights of one tile of queries on one sample's live keys. Each lane is a query.
 #pragma once
 
 #include "cpu/attention/sample.h"
@@ -31,7 +31,7 @@ class QueryTiles {
  private:
   const Problem& p_;
   const bool shared_ = p_.query.size[0] < p_.batch;
-  const int64_t size_ = padded(p_.head_dim) * p_.tile_width;
+  const int64_t size_ = p_.head_dim * p_.tile_width;
   Scratch<float> tiles_;
   Scratch<bool> ready_;
 };
@@ -42,12 +42,6 @@ class Tile {
   static constexpr int kWidth = kVectors * kLanes;
   using Row = Vec[kVectors];
 
-  // A channel's softmax is weights[cell.slot] / total, and `average` is its result less its centre.
-  struct Softmax {
-    const Row* weights;
-    Row total, average;
-  };
-
   static Matrix matrix(Row* rows) { return {reinterpret_cast<float*>(rows), kWidth}; }
   static Row* rows(Scratch<Vec>& scratch, int64_t count) {
     return reinterpret_cast<Row*>(scratch.reserve(count * kVectors));
@@ -55,26 +49,56 @@ class Tile {
 
   Tile(const Problem& problem, const Sample& sample) : p_(problem), sample_(sample) {}
 
-  // Scores each live key, and weighs it against the highest score of its query.
-  void weigh(Matrix keys, Matrix queries, int64_t head, int64_t tile) {
-    const int64_t count = sample_.live.count;
+  // Scores each live key, and finds the highest score of each query.
+  void score(Matrix keys, Matrix queries, int64_t head, int64_t tile) {
+    keys_ = keys;
+    queries_ = queries;
     first_query = tile * kWidth;
     first_hash_row_ = (sample_.index * p_.heads + head) * p_.keys * p_.channels;
-    Row* const scores = scores_ = rows(score_memory_, count);
-    Row* const shared = weights = sample_.dense ? scores : rows(weight_memory_, count);
-    multiply(count, p_.head_dim, kWidth, keys, queries, matrix(scores), false);
+    weighed_ = 0;
+    scores_ = nullptr;
+    const int64_t count = sample_.live.count;
+    Row* const scores = weights_ = rows(weight_memory_, count);
+    FK_EACH_VECTOR(v) peak_[v] = splat(-kInfinity);
+    for (int64_t first = 0; first < count; first += kScoreBlock) {
+      const int64_t end = std::min(count, first + kScoreBlock);
+      multiply(end - first, p_.head_dim, kWidth, keys.from_row(first), queries,
+               matrix(scores + first), false);
+      Row peak;  // a copy that no call outlives, so that it stays in registers
+      FK_EACH_VECTOR(v) peak[v] = peak_[v];
+      for (int64_t i = first; i < end; ++i) FK_EACH_VECTOR(v) peak[v] = max(scores[i][v], peak[v]);
+      FK_EACH_VECTOR(v) peak_[v] = peak[v];
+    }
+  }
 
+  // [live]: exp(score - the query's peak), at least for the slots before `end`.
+  Row* weights(int64_t end) {
+    Row* const all = weights_;
     Row peak;
-    FK_EACH_VECTOR(v) peak[v] = splat(-kInfinity);
-    for (int64_t i = 0; i < count; ++i) FK_EACH_VECTOR(v) peak[v] = max(scores[i][v], peak[v]);
-    for (int64_t i = 0; i < count; ++i)
-      FK_EACH_VECTOR(v) shared[i][v] = exp(scores[i][v] - peak[v]);
-    if (!sample_.dense) return;
+    FK_EACH_VECTOR(v) peak[v] = peak_[v];
+    for (int64_t i = weighed_; i < end; ++i) FK_EACH_VECTOR(v) all[i][v] = exp(all[i][v] - peak[v]);
+    weighed_ = std::max(weighed_, end);
+    return all;
+  }
+  Row* weights() { return weights(sample_.live.count); }
 
-    Row total;
-    sum_over_keys(total, [&](int64_t i, int v) { return shared[i][v]; });
+  // Divides the weights by their sum.
+  Row* softmax() {
+    Row *const all = weights(), total;
+    sum_over_keys(total, [&](int64_t i, int v) { return all[i][v]; });
     FK_EACH_VECTOR(v) total[v] = 1.f / total[v];
-    for (int64_t i = 0; i < count; ++i) FK_EACH_VECTOR(v) shared[i][v] *= total[v];
+    for (int64_t i = 0, count = sample_.live.count; i < count; ++i)
+      FK_EACH_VECTOR(v) all[i][v] *= total[v];
+    return all;
+  }
+
+  // [live]. Few channels need them, so the weights take their place and they are formed again.
+  const Row* scores() {
+    if (!scores_) {
+      scores_ = rows(score_memory_, sample_.live.count);
+      multiply(sample_.live.count, p_.head_dim, kWidth, keys_, queries_, matrix(scores_), false);
+    }
+    return scores_;
   }
 
   template <class Term>
@@ -89,79 +113,23 @@ class Tile {
     }
   }
 
-  // For a channel that has cells. The shared weights serve unless they have all but vanished.
-  template <bool kDropout>
-  FK_INLINE void soften(int64_t c, Softmax& softmax) {
-    const Channel& channel = sample_.channels[c];
-    // A lone cell must weigh exactly 1 for its score to get no gradient; centring does as much.
-    bool own = channel.unobserved || (kDropout && channel.end - channel.first == 1);
-    while (true) {
-      softmax.weights = own ? weigh_alone(channel) : weights;
-      sum_cells<kDropout>(c, softmax);
-      Vec faintest = softmax.total[0];
-      FK_EACH_VECTOR(v) faintest = min(softmax.total[v], faintest);
-      if (own || !any(faintest < kFaintest)) break;
-      own = true;
-    }
-    FK_EACH_VECTOR(v) softmax.average[v] /= softmax.total[v];
+  // What dropout hashes with the query, for a channel at a key.
+  FK_INLINE uint32_t dropout_key(int64_t key, int64_t c) const {
+    return p_.dropout.row_key(first_hash_row_ + key * p_.channels + c);
   }
 
-  FK_INLINE uint32_t dropout_key(const Channel& channel, int64_t i, int64_t c) const {
-    return p_.dropout.row_key(first_hash_row_ + sample_.key_of(channel, i) * p_.channels + c);
-  }
-
-  // [live]: exp(score - the query's peak). For a dense sample they are divided by their sum.
-  Row* weights = nullptr;
   int64_t first_query = 0;
 
  private:
-  template <bool kDropout>
-  FK_INLINE void sum_cells(int64_t c, Softmax& softmax) const {
-    const Channel& channel = sample_.channels[c];
-    const Cell* const cells = sample_.cells.data();
-    FK_EACH_VECTOR(v) softmax.total[v] = softmax.average[v] = Vec{};
-    for (int64_t first = channel.first; first < channel.end; first += kSumBlock) {
-      Row top = {}, bottom = {};
-      for (int64_t i = first, end = std::min(channel.end, first + kSumBlock); i < end; ++i) {
-        const Row& weight = softmax.weights[cells[i].slot];
-        const Vec value = splat(cells[i].value);
-        const uint32_t key = kDropout ? dropout_key(channel, i, c) : 0;
-        FK_EACH_VECTOR(v) {
-          const Vec sum = top[v] + weight[v] * value;
-          top[v] = !kDropout ? sum : p_.dropout.keep(key, first_query + v * kLanes) ? sum : top[v];
-          bottom[v] += weight[v];
-        }
-      }
-      FK_EACH_VECTOR(v) {
-        softmax.average[v] += top[v];
-        softmax.total[v] += bottom[v];
-      }
-    }
-  }
-
-  // Weights against the channel's own peak, at its cells' slots.
-  __attribute__((noinline)) const Row* weigh_alone(const Channel& channel) {
-    Row* const own = rows(own_memory_, std::max<int64_t>(sample_.live.count, 1));
-    if (channel.unobserved) {
-      FK_EACH_VECTOR(v) own[0][v] = splat(1);
-      return own;
-    }
-    const Cell *const first = &sample_.cells[channel.first], *const end = first + (channel.end -
-                                                                                   channel.first);
-    Row peak;
-    FK_EACH_VECTOR(v) peak[v] = splat(-kInfinity);
-    for (const Cell* cell = first; cell < end; ++cell)
-      FK_EACH_VECTOR(v) peak[v] = max(scores_[cell->slot][v], peak[v]);
-    for (const Cell* cell = first; cell < end; ++cell)
-      FK_EACH_VECTOR(v) own[cell->slot][v] = exp(scores_[cell->slot][v] - peak[v]);
-    return own;
-  }
+  static constexpr int64_t kScoreBlock = 96;
 
   const Problem& p_;
   const Sample& sample_;
-  Row* scores_ = nullptr;
-  int64_t first_hash_row_ = 0;
-  Scratch<Vec> score_memory_, weight_memory_, own_memory_;
+  Matrix keys_{}, queries_{};
+  Row peak_{};
+  Row *weights_ = nullptr, *scores_ = nullptr;
+  int64_t weighed_ = 0, first_hash_row_ = 0;
+  Scratch<Vec> weight_memory_, score_memory_;
 };
 
 }  // namespace fk::FK_ISA::attention

@@ -3,7 +3,7 @@
 //   across(row, next, count)   one word for each column of kDepth rows; `next` may be null
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/outer_products.h"
 
 #ifdef __AVX512F__
 #include <cpuid.h>
@@ -11,7 +11,7 @@
 
 namespace fk::FK_ISA::experts {
 
-struct Floats {
+struct Floats : FloatWords {
   static constexpr int kDepth = 1;
 
   template <class T>
@@ -22,8 +22,6 @@ struct Floats {
   static FK_INLINE Vec across(const T* row, const T*, int64_t count) {
     return load(row, count);
   }
-  static FK_INLINE Vec broadcast(const float* word) { return splat(*word); }
-  static FK_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return a * b + sum; }
 };
 
 #ifdef __AVX512F__

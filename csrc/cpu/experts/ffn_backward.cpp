@@ -80,7 +80,7 @@ void Backward::fused(const std::vector<Segment>& segments) const {
   std::sort(order.begin(), order.end(),
             [&](int64_t a, int64_t b) { return segments[a].rows.count > segments[b].rows.count; });
 
-  parallel_tasks(order.size(), make_scratch, [&](int64_t task, Scratch& scratch) {
+  parallel_tasks<Order::kAsListed>(order.size(), make_scratch, [&](int64_t task, Scratch& scratch) {
     const int64_t number = order[task];
     const Range blocks = segments[number].blocks;
     const Result w1_total = summing_to(w1_sums.of_segment(number), scratch.w1_grad);

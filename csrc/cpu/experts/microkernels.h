@@ -2,62 +2,21 @@
 #pragma once
 
 #include "cpu/experts/arithmetic.h"
-#include "cpu/shuffles.h"
+#include "cpu/outer_products.h"
 
 namespace fk::FK_ISA::experts {
 
-constexpr int kTileRows = 6, kTileVectors = kRegisters / 8, kTileColumns = kTileVectors * kLanes;
+constexpr int kTileRows = 6;
 
-// Calls body with `count`, from 1 to kHighest, as a compile-time constant.
-template <int kHighest, class Body>
-FK_INLINE void with_constant(int64_t count, Body&& body) {
-  if constexpr (kHighest > 1)
-    if (count < kHighest) return with_constant<kHighest - 1>(count, body);
-  body(std::integral_constant<int, kHighest>{});
-}
-
-// Word (i, step) is at words[i * stride + step * advance].
-struct LeftWords {
-  const float* words;
-  int64_t stride, advance;
-};
-
-// Word (step, j) is at words[step * advance + j], and whole vectors may be read.
-struct RightWords {
-  const float* words;
-  int64_t advance;
-};
-
-// c[i, j] (+)= the sum over steps of a(i, step) * b(step, j), for the first `columns` columns.
+// outer_products, for a result that may be far from the processor.
 template <class Arithmetic, int kRows, int kVectors>
-__attribute__((noinline)) void outer_products(const LeftWords& a, const RightWords& b,
-                                              int64_t steps, float* c, int64_t c_stride,
-                                              int64_t columns, bool add) {
-  Vec sums[kRows][kVectors];
+__attribute__((noinline)) void fill_tile(const LeftWords& a, const RightWords& b, int64_t steps,
+                                         float* c, int64_t c_stride, int64_t columns, bool add) {
   FK_UNROLL for (int i = 0; i < kRows; ++i) {
-    FK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      sums[i][v] = Vec{};
-      __builtin_prefetch(c + i * c_stride + v * kLanes, 1);
-    }
+    FK_UNROLL for (int v = 0; v < kVectors; ++v)
+        __builtin_prefetch(c + i * c_stride + v * kLanes, 1);
   }
-  const float *left = a.words, *right = b.words;
-  for (int64_t step = 0; step < steps; ++step, left += a.advance, right += b.advance) {
-    Vec terms[kVectors];
-    FK_UNROLL for (int v = 0; v < kVectors; ++v) terms[v] = load(right + v * kLanes);
-    FK_UNROLL for (int i = 0; i < kRows; ++i) {
-      const Vec factor = Arithmetic::broadcast(left + i * a.stride);
-      FK_UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[i][v] = Arithmetic::multiply_add(factor, terms[v], sums[i][v]);
-      }
-    }
-  }
-  FK_UNROLL for (int i = 0; i < kRows; ++i) {
-    FK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      float* const place = c + i * c_stride + v * kLanes;
-      const int64_t n = v + 1 < kVectors ? kLanes : columns - v * kLanes;
-      store(place, add ? sums[i][v] + load(place, n) : sums[i][v], n);
-    }
-  }
+  outer_products<Arithmetic, kRows, kVectors>(a, b, steps, c, c_stride, columns, add);
 }
 
 // c[i, j] (+)= the dot product of a's row i and b's row j, for `columns` <= kTileVectors rows of b.

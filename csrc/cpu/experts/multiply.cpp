@@ -69,7 +69,7 @@ __attribute__((flatten)) void fill_tiles(const LeftWords& a, const RightWords& b
       if (result.out) prefetch_for_writing(result.out, rows, columns);
       with_constant<kTileRows>(rows.count, [&](auto height) {
         with_constant<kTileVectors>(ceil_div(columns.count, kLanes), [&](auto vectors) {
-          outer_products<Arithmetic, decltype(height)::value, decltype(vectors)::value>(
+          fill_tile<Arithmetic, decltype(height)::value, decltype(vectors)::value>(
               left, right, steps, tile, stride, columns.count, result.add);
         });
       });

@@ -2,7 +2,7 @@
 // Tokens are numbered through all groups.
 #pragma once
 
-#include "cpu/gate/blocks.h"
+#include "cpu/gate/lanes.h"
 #include "cpu/parallel.h"
 
 namespace fk::FK_ISA {

@@ -10,6 +10,7 @@ void gather_rows(In x, In slots, In choices, Out rows) {
   if (bytes == 0) return;
   zero_unused_rows(choices, rows);
   parallel_for(x.size[0], slots.size[1] * x.size[1], [&](int64_t token) {
+    prefetch_ahead<true>(slots, token, rows);
     for_each_kept(slots, token, rows.size[0], [&](int64_t, int64_t row) {
       std::memcpy(rows.as<char>() + row * bytes, x.as<char>() + token * bytes, bytes);
     });
@@ -23,6 +24,7 @@ void sum_choices(In y, In weights, In slots, Out sums) {
     const T* const rows = y.as<T>();
     const float* const weight = weights.as<float>();
     parallel_for(sums.size[0], slots.size[1] * width, [&](int64_t token) {
+      prefetch_ahead(slots, token, y);
       T* const sum = sums.as<T>() + token * width;
       // Several vectors at a time, to walk the choices less often.
       const auto add_up = [&](auto vectors, int64_t start, int64_t count) {
@@ -50,6 +52,8 @@ void sum_choices_backward(In grad, In y, In weights, In slots, In choices, Out y
   with_float_type(y.dtype, [&](auto type) {
     using T = decltype(type);
     parallel_for(grad.size[0], k * width, [&](int64_t token) {
+      prefetch_ahead(slots, token, y);
+      prefetch_ahead<true>(slots, token, y_grad);
       const T* const incoming = grad.as<T>() + token * width;
       std::fill_n(weights_grad.as<float>() + token * k, k, 0.f);
       for_each_kept(slots, token, y.size[0], [&](int64_t choice, int64_t row) {

@@ -1,9 +1,10 @@
 // A gradient that several tasks may contribute to, without atomics and in a fixed order.
 #pragma once
 
-#include "cpu/attention/matrix.h"
+#include "cpu/parallel.h"
+#include "cpu/simd.h"
 
-namespace fk::FK_ISA::attention {
+namespace fk::FK_ISA {
 
 class Gradient {
  public:
@@ -48,4 +49,4 @@ class Gradient {
   const Buffer<float> memory_;
 };
 
-}  // namespace fk::FK_ISA::attention
+}  // namespace fk::FK_ISA

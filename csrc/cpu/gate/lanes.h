@@ -1,15 +1,9 @@
-// Moving blocks of a matrix of any float type and layout to and from float32 scratch.
+// Blocks of tokens with a token in each lane.
 #pragma once
 
-#include "cpu/simd.h"
-#include "cpu/slice.h"
+#include "cpu/blocks.h"
 
 namespace fk::FK_ISA {
-
-// Copies the matrix into rows `stride` apart, each padded with zeros to whole vectors.
-void read_block(const Slice& from, float* to, int64_t stride);
-// The reverse. It reads whole vectors.
-void write_block(const float* from, int64_t stride, const Slice& to);
 
 // Up to kLanes tokens of a contiguous tensor [..., n], as n vectors with a lane for each token.
 inline Slice token_lanes(In tensor, int64_t first, int64_t count) {

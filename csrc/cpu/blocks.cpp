@@ -1,4 +1,4 @@
-#include "cpu/gate/blocks.h"
+#include "cpu/blocks.h"
 
 #include "cpu/shuffles.h"
 
@@ -15,12 +15,12 @@ FK_INLINE void for_each_square(int64_t rows, int64_t columns, Body&& body) {
 }
 
 template <class T>
-void read_typed(const Slice from, float* to, int64_t stride) {
+void read_typed(const Slice from, float* to, int64_t stride, float scale) {
   const T* const data = reinterpret_cast<const T*>(from.data);
   if (from.column_stride == 1) {
     for (int64_t row = 0; row < from.rows; ++row)
       for_each_vector(from.columns, [&](int64_t i, int64_t n) {
-        store(to + row * stride + i, load(data + row * from.row_stride + i, n));
+        store(to + row * stride + i, load(data + row * from.row_stride + i, n) * scale);
       });
   } else if (from.row_stride == 1) {
     for_each_square(from.rows, from.columns, [&](auto row, auto height, auto column, auto width) {
@@ -32,31 +32,33 @@ void read_typed(const Slice from, float* to, int64_t stride) {
       transpose(square);
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i)
-        if (i < height) store(to + (row + i) * stride + column, square[i]);
+        if (i < height) store(to + (row + i) * stride + column, square[i] * scale);
     });
   } else {
     for (int64_t row = 0; row < from.rows; ++row)
       for (int64_t i = 0; i < round_up(from.columns, kLanes); ++i)
         to[row * stride + i] =
-            i < from.columns ? to_float(data[row * from.row_stride + i * from.column_stride]) : 0;
+            i < from.columns
+                ? to_float(data[row * from.row_stride + i * from.column_stride]) * scale
+                : 0;
   }
 }
 
 // Outputs are dense, so one of their strides is 1 unless they hold a single element.
 template <class T>
-void write_typed(const float* from, int64_t stride, const Slice to) {
+void write_typed(const float* from, int64_t stride, const Slice to, float scale) {
   T* const data = reinterpret_cast<T*>(to.data);
   if (to.column_stride == 1 || to.columns == 1) {
     for (int64_t row = 0; row < to.rows; ++row)
       for_each_vector(to.columns, [&](int64_t i, int64_t n) {
-        store(data + row * to.row_stride + i, load(from + row * stride + i), n);
+        store(data + row * to.row_stride + i, load(from + row * stride + i) * scale, n);
       });
   } else {
     for_each_square(to.rows, to.columns, [&](auto row, auto height, auto column, auto width) {
       Vec square[kLanes];
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i)
-        square[i] = i < height ? load(from + (row + i) * stride + column) : Vec{};
+        square[i] = i < height ? load(from + (row + i) * stride + column) * scale : Vec{};
       transpose(square);
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i)
@@ -67,12 +69,14 @@ void write_typed(const float* from, int64_t stride, const Slice to) {
 
 }  // namespace
 
-void read_block(const Slice& from, float* to, int64_t stride) {
-  with_float_type(from.dtype, [&](auto type) { read_typed<decltype(type)>(from, to, stride); });
+void read_block(const Slice& from, float* to, int64_t stride, float scale) {
+  with_float_type(from.dtype,
+                  [&](auto type) { read_typed<decltype(type)>(from, to, stride, scale); });
 }
 
-void write_block(const float* from, int64_t stride, const Slice& to) {
-  with_float_type(to.dtype, [&](auto type) { write_typed<decltype(type)>(from, stride, to); });
+void write_block(const float* from, int64_t stride, const Slice& to, float scale) {
+  with_float_type(to.dtype,
+                  [&](auto type) { write_typed<decltype(type)>(from, stride, to, scale); });
 }
 
 }  // namespace fk::FK_ISA

@@ -1,0 +1,161 @@
+// Each channel's softmax over its own cells, for one tile of queries. Each lane is a query.
+#pragma once
+
+#include "cpu/attention/cells.h"
+#include "cpu/attention/tile.h"
+
+namespace fk::FK_ISA::attention {
+
+template <int kVectors>
+class CellSoftmax {
+  using Tile = attention::Tile<kVectors>;
+  using Row = typename Tile::Row;
+
+ public:
+  CellSoftmax(const Problem& problem, Sample& sample, Tile& tile)
+      : cells(problem, sample), p_(problem), sample_(sample), tile_(tile) {}
+
+  // [C]: each channel's weighted mean, less its centre. That of an empty channel is 0.
+  template <bool kDropout>
+  Row* average() {
+    cells.list();
+    Row* const averages = averages_ = Tile::rows(average_memory_, p_.channels);
+    Row* const totals = totals_ = Tile::rows(total_memory_, p_.channels);
+    bool* const alone = alone_.reserve(p_.channels);
+    for (int64_t block = 0; block < cells.blocks; ++block) {
+      const Shared weight{tile_.weights(cells.slots_of(block).end)};
+      const bool last = block + 1 == cells.blocks;
+      for (int64_t c = 0; c < p_.channels; ++c) {
+        Sums sums{};
+        if (block > 0) FK_EACH_VECTOR(v) sums.top[v] = averages[c][v], sums.total[v] = totals[c][v];
+        add_run<kDropout>(block, c, weight, sums);
+        if (last) {
+          // A lone cell must weigh exactly 1 for its score to get no gradient. Centring does as
+          // much.
+          alone[c] = !sample_.is_empty(c) && (is_faint(sums) || (kDropout && cells.is_lone(c)));
+          if (alone[c]) sums = sum_alone<kDropout>(c);
+          FK_EACH_VECTOR(v) sums.top[v] /= sums.total[v] == 0.f ? splat(1) : sums.total[v];
+        }
+        FK_EACH_VECTOR(v) averages[c][v] = sums.top[v], totals[c][v] = sums.total[v];
+      }
+    }
+    return averages;
+  }
+
+  // After average(), turns the output's gradient [C] into what differentiate() takes.
+  void divide_by_totals(Row* grads) const {
+    for (int64_t c = 0; c < p_.channels; ++c) FK_EACH_VECTOR(v) grads[c][v] /= totals_[c][v];
+  }
+
+  // Sets the gradient of one block's scores: over a key's cells, the sum of
+  // weight * grad * (value - the average). Adds to each cell's gradient, unless that is null.
+  template <bool kDropout>
+  void differentiate(int64_t block, const Row* grads, Row* score_grads, float* cell_grads) {
+    std::memset(score_grads, 0, cells.slots_of(block).count() * sizeof(Row));
+    const Shared shared{tile_.weights()};
+    for (int64_t c = 0; c < p_.channels; ++c) {
+      if (alone_[c])
+        differentiate_run<kDropout>(block, c, own_weight(c), grads[c], score_grads, cell_grads);
+      else
+        differentiate_run<kDropout>(block, c, shared, grads[c], score_grads, cell_grads);
+    }
+  }
+
+  Cells cells;
+
+ private:
+  struct Sums {
+    Row top, total;
+  };
+
+  // The weights that all channels share, and those against one channel's own peak.
+  struct Shared {
+    const Row* weights;
+    FK_INLINE Vec operator()(int64_t slot, int v) const { return weights[slot][v]; }
+  };
+  struct Own {
+    const Row* scores;
+    const Row& peak;
+    FK_INLINE Vec operator()(int64_t slot, int v) const { return exp(scores[slot][v] - peak[v]); }
+  };
+
+  Row& own_peak(int64_t c) { return Tile::rows(peak_memory_, p_.channels)[c]; }
+  Own own_weight(int64_t c) { return {tile_.scores(), own_peak(c)}; }
+
+  static FK_INLINE bool is_faint(const Sums& sums) {
+    IntVec faint{};
+    FK_EACH_VECTOR(v) faint |= sums.total[v] < kFaintest;
+    return any(faint);
+  }
+
+  template <bool kDropout>
+  __attribute__((noinline)) Sums sum_alone(int64_t c) {
+    const Own weight = own_weight(c);
+    Row& peak = own_peak(c);
+    FK_EACH_VECTOR(v) peak[v] = splat(-kInfinity);
+    for (int64_t block = 0; block < cells.blocks; ++block)
+      for (auto [i, end] = cells.run(block, c); i < end; ++i)
+        FK_EACH_VECTOR(v) peak[v] = max(weight.scores[cells.slots[i]][v], peak[v]);
+    Sums sums{};
+    for (int64_t block = 0; block < cells.blocks; ++block)
+      add_run<kDropout>(block, c, weight, sums);
+    return sums;
+  }
+
+  template <bool kDropout, class Weight>
+  FK_INLINE void add_run(int64_t block, int64_t c, const Weight weight, Sums& sums) const {
+    const int32_t* const slots = cells.slots.data();
+    const float* const values = cells.values.data();
+    const Cells::Run run = cells.run(block, c);
+    for (int64_t first = run.first; first < run.end; first += kSumBlock) {
+      Sums part{};
+      for (int64_t i = first, end = std::min(run.end, first + kSumBlock); i < end; ++i) {
+        const int64_t slot = slots[i];
+        const uint32_t key = kDropout ? tile_.dropout_key(sample_.live[slot], c) : 0;
+        FK_EACH_VECTOR(v) {
+          const Vec own = weight(slot, v), top = part.top[v] + own * values[i];
+          part.top[v] = kept<kDropout>(key, v) ? top : part.top[v];
+          part.total[v] += own;
+        }
+      }
+      FK_EACH_VECTOR(v) sums.top[v] += part.top[v], sums.total[v] += part.total[v];
+    }
+  }
+
+  template <bool kDropout, class Weight>
+  FK_INLINE void differentiate_run(int64_t block, int64_t c, const Weight weight, const Row& grads,
+                                   Row* __restrict score_grads, float* cell_grads) const {
+    const int32_t* const slots = cells.slots.data();
+    const float* const values = cells.values.data();
+    const int64_t first_slot = cells.slots_of(block).first;
+    Row grad, average;
+    FK_EACH_VECTOR(v) grad[v] = grads[v], average[v] = averages_[c][v];
+    for (auto [i, end] = cells.run(block, c); i < end; ++i) {
+      const int64_t slot = slots[i];
+      const Vec value = splat(values[i]);
+      const uint32_t key = kDropout ? tile_.dropout_key(sample_.live[slot], c) : 0;
+      Vec value_grad{};
+      FK_EACH_VECTOR(v) {
+        const IntVec stays = kept<kDropout>(key, v);
+        const Vec share = weight(slot, v) * grad[v];
+        score_grads[slot - first_slot][v] += share * ((stays ? value : Vec{}) - average[v]);
+        value_grad += stays ? share : Vec{};
+      }
+      if (cell_grads) cell_grads[i] += reduce_sum(value_grad);
+    }
+  }
+
+  template <bool kDropout>
+  FK_INLINE IntVec kept(uint32_t key, int v) const {
+    return kDropout ? p_.dropout.keep(key, tile_.first_query + v * kLanes) : ~IntVec{};
+  }
+
+  const Problem& p_;
+  const Sample& sample_;
+  Tile& tile_;
+  Row *averages_ = nullptr, *totals_ = nullptr;
+  Scratch<Vec> average_memory_, total_memory_, peak_memory_;
+  Scratch<bool> alone_;  // whether the shared weights had all but vanished for a channel
+};
+
+}  // namespace fk::FK_ISA::attention

@@ -1,0 +1,46 @@
+// A sample's observed values, in runs: one for each channel in each block of its live keys.
+//
+// A block's weights stay in the cache while all its runs are walked, however long the sample is.
+#pragma once
+
+#include "cpu/attention/sample.h"
+
+namespace fk::FK_ISA::attention {
+
+class Cells {
+ public:
+  Cells(const Problem& problem, Sample& sample) : p_(problem), sample_(sample) {}
+
+  // Does nothing if they are those of the sample already.
+  void list();
+
+  Range slots_of(int64_t block) const { return {sample_.live.count, blocks, block}; }
+
+  struct Run {
+    int64_t first, end;
+  };
+  Run run(int64_t block, int64_t c) const {
+    const int64_t* const start = &starts_[block * p_.channels + c];
+    return {start[0], start[1]};
+  }
+
+  bool is_lone(int64_t c) const { return counts_[c] == 1; }
+
+  // Adds a number for each cell to its place in `to` [live, C].
+  void add_to(const float* by_cell, Matrix to) const;
+
+  int64_t blocks = 0;
+  Scratch<int32_t> slots;  // of each cell's key
+  Scratch<float> values;   // less the channel's centre
+
+ private:
+  void transpose_strip(const Range& block, Matrix rows, int64_t c, Matrix strip);
+
+  const Problem& p_;
+  Sample& sample_;
+  int64_t listed_ = -1;
+  Scratch<int64_t> starts_, counts_;
+  Scratch<float> strip_;
+};
+
+}  // namespace fk::FK_ISA::attention

@@ -1,0 +1,96 @@
+#include "cpu/attention/rows.h"
+
+namespace fk::FK_ISA::attention {
+namespace {
+
+template <class T>
+FK_INLINE Vec load_strided(const T* from, int64_t stride, int64_t count) {
+  if (stride == 1) return load(from, count);
+  T gathered[kLanes] = {};
+  for (int64_t i = 0; i < std::min<int64_t>(count, kLanes); ++i) gathered[i] = from[i * stride];
+  return load(gathered);
+}
+
+// Starts to bring the first of these rows into the cache, for a use that would wait for each.
+void prefetch_rows(const Slice& from, RowSet rows) {
+  constexpr int64_t kLine = 64, kMostBytes = 1 << 17;
+  const int64_t bytes = from.columns * from.element_bytes();
+  for (int64_t i = 0; i < rows.count && i * bytes < kMostBytes; ++i) {
+    const char* const row = static_cast<char*>(from.some_rows(rows[i], 1).data);
+    for (int64_t j = 0; j < bytes; j += kLine) __builtin_prefetch(row + j, 0, 2);
+  }
+}
+
+}  // namespace
+
+Matrix read_rows(const Slice& from, RowSet rows, Scratch<float>& scratch) {
+  const int64_t columns = from.columns, stride = from.column_stride;
+  const bool adjacent = rows.count > 0 && rows[rows.count - 1] - rows[0] == rows.count - 1;
+  if (adjacent && from.dtype == DType::kFloat32 && stride == 1 && columns % kLanes == 0) {
+    prefetch_rows(from, rows);
+    return {static_cast<float*>(from.data) + rows[0] * from.row_stride, from.row_stride};
+  }
+
+  const Matrix to{scratch.reserve(rows.count * padded(columns)), padded(columns)};
+  with_float_type(from.dtype, [&](auto type) {
+    for (int64_t i = 0; i < rows.count; ++i) {
+      const auto* const row = static_cast<decltype(type)*>(from.data) + rows[i] * from.row_stride;
+      float* const copy = to.row(i);
+      for_each_vector(columns, [&](int64_t j, int64_t n) {
+        store(copy + j, load_strided(row + j * stride, stride, n));
+      });
+    }
+  });
+  return to;
+}
+
+Matrix without_offset(Matrix rows, int64_t count, int64_t columns, Scratch<float>& scratch) {
+  const int64_t width = padded(columns);
+  float* const offsets = scratch.reserve((count + 1) * width);
+  IntVec found{};
+  for (int64_t j = 0; j < width; j += kLanes) {
+    Vec low = splat(kInfinity), high = -low;
+    for (int64_t i = 0; i < count && (i % 8 || any((low > 0.f) | (high < 0.f))); ++i) {
+      low = min(load(rows.row(i) + j), low);
+      high = max(load(rows.row(i) + j), high);
+    }
+    store(offsets + j, nearest_to_zero(low, high));
+    found |= nearest_to_zero(low, high) != 0.f;
+  }
+  if (!any(found)) return rows;
+  const Matrix moved{offsets + width, width};
+  for (int64_t i = 0; i < count; ++i)
+    for (int64_t j = 0; j < width; j += kLanes)
+      store(moved.row(i) + j, load(rows.row(i) + j) - load(offsets + j));
+  return moved;
+}
+
+void write_rows(Matrix from, float scale, RowSet rows, const Slice& to, bool add) {
+  with_float_type(to.dtype, [&, scale, add](auto type) {
+    using T = decltype(type);
+    T* const data = static_cast<T*>(to.data);
+    const int64_t columns = to.columns, stride = to.row_stride;
+    const auto clear = [&](int64_t first, int64_t end) {
+      if (add || first == end) return;
+      if (stride == columns)
+        std::memset(data + first * stride, 0, (end - first) * columns * sizeof(T));
+      else
+        for (T* row = data + first * stride; first < end; row = data + ++first * stride)
+          for_each_vector(columns, [&](int64_t j, int64_t n) { store(row + j, Vec{}, n); });
+    };
+    int64_t unwritten = 0;
+    for (int64_t i = 0; i < rows.count; ++i) {
+      clear(unwritten, rows[i]);
+      unwritten = rows[i] + 1;
+      T* const row = data + rows[i] * stride;
+      const float* const source = from.row(i);
+      for_each_vector(columns, [&](int64_t j, int64_t n) {
+        const Vec x = load(source + j) * scale;
+        store(row + j, add ? load(row + j, n) + x : x, n);
+      });
+    }
+    clear(unwritten, to.rows);
+  });
+}
+
+}  // namespace fk::FK_ISA::attention

@@ -1,0 +1,44 @@
+// The way of rows between tensors and float32 scratch.
+#pragma once
+
+#include "cpu/blocks.h"
+#include "cpu/matrix.h"
+
+namespace fk::FK_ISA::attention {
+
+// Some rows of a slice, in rising order. No `indices` means the first `count`.
+struct RowSet {
+  int64_t count;
+  const int32_t* indices = nullptr;
+
+  int64_t operator[](int64_t i) const { return indices ? indices[i] : i; }
+};
+
+// These rows, padded with zeros to whole vectors: in place where that can be, else in `scratch`.
+Matrix read_rows(const Slice& from, RowSet rows, Scratch<float>& scratch);
+
+// In each lane, the number from `low` to `high` that is nearest to 0, or 0 if there is none.
+FK_INLINE Vec nearest_to_zero(Vec low, Vec high) {
+  return low > high ? Vec{} : low > 0.f ? low : min(high, Vec{});
+}
+
+// The rows less an offset that they all share: in each column, the element nearest to 0 if all have
+// one sign. Usually there is none, and they stay in place.
+Matrix without_offset(Matrix rows, int64_t count, int64_t columns, Scratch<float>& scratch);
+
+// Row i of `from`, times `scale`, goes to row rows[i] of `to`, whose columns are dense. The other
+// rows become 0. With `add`, it is added instead and the other rows stay.
+void write_rows(Matrix from, float scale, RowSet rows, const Slice& to, bool add = false);
+
+// to [from.columns, to.row_stride] = scale * the transpose of `from`, padded with zeros.
+inline void read_transposed(const Slice& from, float scale, Matrix to) {
+  if (padded(from.rows) < to.row_stride) std::fill_n(to.data, from.columns * to.row_stride, 0.f);
+  read_block(from.transposed(), to.data, to.row_stride, scale);
+}
+
+// The reverse, into dense columns.
+inline void write_transposed(Matrix from, float scale, const Slice& to) {
+  write_block(from.data, from.row_stride, to.transposed(), scale);
+}
+
+}  // namespace fk::FK_ISA::attention
