@@ -7,6 +7,7 @@ from torch import nn
 
 import fusemoe_kernels as fk
 from benchmarks import baselines
+from fusemoe_kernels.ops.tokens import reference
 
 
 class PlainAttention(nn.Module):
@@ -38,7 +39,7 @@ class PlainMoE(nn.Module):
         self.layer, self.choose, self.formulation = layer, choose, experts
         self.capacity = None
 
-    def forward(self, x, routing=None):
+    def forward(self, x):
         layer, pool = self.layer, self.layer.experts
         centroids = layer.gate.centroids.view(-1, layer.num_experts, layer.width)
         routers = zip(x.reshape(len(centroids), -1, layer.width), centroids, strict=True)
@@ -76,9 +77,23 @@ def formulations(dtype, device):
     return named
 
 
+class PlainModel(fk.nn.FuseMoE):
+    def encode(self, inputs, *, routing=None):
+        encodings = [encoder(*inputs[name]) for name, encoder in self.encoders.items()]
+        masks = [inputs[name][-1] for name in self.encoders]
+        x = reference.stack_tokens(encodings, masks, self.missing.embeddings, self.num_queries)
+        aux_loss = 0
+        for block in self.blocks:
+            x = x + block.mixer(block.mixer_norm(x))
+            y, loss = block.moe(block.moe_norm(x))
+            x, aux_loss = x + y, aux_loss + loss
+        return reference.pool_tokens(x, self.pooling), aux_loss
+
+
 def plain_model(model, attend, choose, experts):
     """A copy of a FuseMoE with no fused operation left in it."""
     model = copy.deepcopy(model)
+    model.__class__ = PlainModel
     for name, encoder in model.encoders.items():
         if isinstance(encoder, fk.nn.MultiTimeAttention):
             model.encoders[name] = PlainAttention(encoder, attend)

@@ -13,6 +13,8 @@ from fusemoe_kernels.ops.attention.kernels import ATTENTION
 from fusemoe_kernels.ops.experts.kernels import EXPERTS
 from fusemoe_kernels.ops.gate.kernels import GATE
 from fusemoe_kernels.ops.routing.kernels import ROUTING
+from fusemoe_kernels.ops.tokens.functions import mix_tokens, pool_tokens, stack_tokens
+from fusemoe_kernels.ops.tokens.kernels import TOKENS
 from fusemoe_kernels.runtime.availability import native_module
 from fusemoe_kernels.runtime.backend import explain_backend
 
@@ -21,8 +23,9 @@ OPERATIONS = {
     GATE: "topk_gate, topk_select, balance_loss",
     ROUTING: "route, dispatch, combine, combine_log_mixture",
     EXPERTS: "expert_ffn, grouped_linear",
+    TOKENS: "FuseMoE's stacking, mixing and pooling",
 }
-TOKENS, WIDTH, NUM_EXPERTS, TOP_K = 70, 37, 6, 2
+NUM_TOKENS, WIDTH, NUM_EXPERTS, TOP_K = 70, 37, 6, 2
 
 
 class Probe(NamedTuple):
@@ -87,7 +90,7 @@ def _probes(dtype: torch.dtype, device: torch.device) -> Iterator[Probe]:
     def normal(*shape: int, scale: float = 1.0) -> Tensor:
         return (scale * torch.randn(shape, generator=generator)).to(device, dtype).requires_grad_()
 
-    for family in (_attention, _gate, _routing, _experts):
+    for family in (_attention, _encoder, _gate, _routing, _experts, _tokens):
         yield from family(normal)
 
 
@@ -107,14 +110,26 @@ def _attention(normal: Callable[..., Tensor]) -> Iterator[Probe]:
     )
 
 
+def _encoder(normal: Callable[..., Tensor]) -> Iterator[Probe]:
+    sizes: dict[str, Any] = {"embed_time": 16, "num_heads": 2, "num_queries": 9, "counts": True}
+    layer = fk.nn.MultiTimeAttention(5, WIDTH, **sizes, device="meta")
+    weights = {name: normal(*x.shape, scale=0.4) for name, x in layer.named_parameters()}
+
+    def encode(values: Tensor, times: Tensor, mask: Tensor, **weights: Tensor) -> Tensor:
+        return torch.func.functional_call(layer, weights, (values, times, mask))
+
+    series = {"values": normal(3, 45, 5), "times": normal(3, 45).detach()}
+    yield Probe("MultiTimeAttention", encode, series | {"mask": normal(3, 45, 5) > 0.5} | weights)
+
+
 def _gate(normal: Callable[..., Tensor]) -> Iterator[Probe]:
     inputs = {
-        "x": normal(TOKENS, WIDTH, scale=0.3),
+        "x": normal(NUM_TOKENS, WIDTH, scale=0.3),
         "centroids": normal(NUM_EXPERTS, WIDTH, scale=0.3),
     }
     for kind in ("laplace", "laplace_l1", "gaussian", "softmax"):
         yield Probe(f"topk_gate, {kind}", fk.topk_gate, inputs | {"k": TOP_K, "kind": kind})
-    logits = {"logits": normal(TOKENS, NUM_EXPERTS)}
+    logits = {"logits": normal(NUM_TOKENS, NUM_EXPERTS)}
     yield Probe("topk_select", fk.topk_select, logits | {"k": TOP_K})
     yield Probe(
         "balance_loss", lambda logits: fk.balance_loss(fk.topk_select(logits, TOP_K)), logits
@@ -123,7 +138,7 @@ def _gate(normal: Callable[..., Tensor]) -> Iterator[Probe]:
 
 def _routing(normal: Callable[..., Tensor]) -> Iterator[Probe]:
     # The last expert is idle, and the capacity drops some choices and reroutes others.
-    ranked, priority = normal(TOKENS, NUM_EXPERTS - 1).argsort(-1), normal(TOKENS).detach()
+    ranked, priority = normal(NUM_TOKENS, NUM_EXPERTS - 1).argsort(-1), normal(NUM_TOKENS).detach()
     options: dict[str, Any] = {"capacity": 26, "fallback": ranked[:, TOP_K:-2]}
     plan = fk.reference.route(ranked[:, :TOP_K], NUM_EXPERTS, **options)
 
@@ -132,8 +147,8 @@ def _routing(normal: Callable[..., Tensor]) -> Iterator[Probe]:
         return torch.cat([field.flatten() for field in fields]).float()
 
     yield Probe("route", route, {"priority": priority.float()})
-    yield Probe("dispatch", fk.dispatch, {"x": normal(TOKENS, WIDTH), "plan": plan})
-    weights = normal(TOKENS, TOP_K).float().softmax(-1)
+    yield Probe("dispatch", fk.dispatch, {"x": normal(NUM_TOKENS, WIDTH), "plan": plan})
+    weights = normal(NUM_TOKENS, TOP_K).float().softmax(-1)
     mixing = {"y": normal(plan.num_rows, WIDTH), "weights": weights, "plan": plan}
     yield Probe("combine", fk.combine, mixing)
     yield Probe("combine_log_mixture", fk.combine_log_mixture, mixing)
@@ -160,3 +175,16 @@ def _experts(normal: Callable[..., Tensor]) -> Iterator[Probe]:
         yield Probe(f"expert_ffn, {name}", fk.expert_ffn, routed | up | down)
     linear = {"rows": normal(plan.num_rows, width), "weight": up["w1"], "bias": up["b1"]}
     yield Probe("grouped_linear", fk.grouped_linear, linear | {"plan": plan})
+
+
+def _tokens(normal: Callable[..., Tensor]) -> Iterator[Probe]:
+    masks = [normal(9, 2) > 0.5, normal(9) > 0]
+
+    def fuse(timed: Tensor, static: Tensor, embeddings: Tensor, **weights: Any) -> Tensor:
+        x, normed = mix_tokens(stack_tokens([timed, static], masks, embeddings, 7), **weights)
+        return pool_tokens(x + normed, ["mean", "last"])
+
+    inputs = {"timed": normal(9, 7, WIDTH), "static": normal(9, 1, WIDTH)}
+    inputs |= {"embeddings": normal(2, WIDTH), "weight": normal(1, 14, 14, scale=0.3)}
+    norms = {name: normal(WIDTH) for name in ("scale1", "shift1", "scale2", "shift2")}
+    yield Probe("stacking, mixing and pooling", fuse, inputs | norms)

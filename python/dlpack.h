@@ -1,6 +1,7 @@
 // A torch tensor's pointer, shape and type, through the C exchange interface of DLPack 1.
 //
-// It does not change with torch's C++ ABI, and takes a twentieth of the time of Python's attributes.
+// It does not change with torch's C++ ABI, and takes a twentieth of the time of Python's
+// attributes.
 #pragma once
 
 #include <pybind11/gil_safe_call_once.h>

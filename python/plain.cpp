@@ -43,14 +43,18 @@ bool is_negated(PyObject* tensor) {
   return answer.ptr() == Py_True;
 }
 
+bool is_ready(PyObject* argument, bool dense) {
+  for (Py_ssize_t i = 0; PyList_Check(argument) && i < PyList_GET_SIZE(argument); ++i)
+    if (!is_ready(PyList_GET_ITEM(argument, i), dense)) return false;
+  if (!is_tensor(argument)) return true;
+  dlpack::View view;
+  return read_plain(argument, view) && (!dense || is_contiguous(view)) && !is_negated(argument);
+}
+
 // Bit i of `dense` says that argument i has to be contiguous.
 bool are_ready(const py::tuple& arguments, uint64_t dense) {
   for (py::handle argument : arguments) {
-    dlpack::View view;
-    if (is_tensor(argument.ptr()) &&
-        (!read_plain(argument.ptr(), view) || (dense & 1 && !is_contiguous(view)) ||
-         is_negated(argument.ptr())))
-      return false;
+    if (!is_ready(argument.ptr(), dense & 1)) return false;
     dense >>= 1;
   }
   return true;

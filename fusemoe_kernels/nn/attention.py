@@ -4,7 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusemoe_kernels.nn.common import is_stock
 from fusemoe_kernels.ops.attention.embedding import embed_series
+from fusemoe_kernels.ops.attention.encoder import Weights, can_encode, encode_series
 from fusemoe_kernels.ops.attention.functions import check_mask, mtand_attention
 from fusemoe_kernels.ops.attention.reference import boolean_mask, observed_cells
 from fusemoe_kernels.runtime.autograd import autocast_dtype, sum_dtype
@@ -17,6 +19,7 @@ from fusemoe_kernels.runtime.checks import (
     check_same_device,
     check_tensor,
 )
+from fusemoe_kernels.runtime.plain import once_per_signature
 
 
 class MultiTimeAttention(nn.Module):
@@ -103,17 +106,20 @@ class MultiTimeAttention(nn.Module):
         values, and the times of wholly masked steps, may hold anything. `query_times`, [Lq] or
         [B, Lq] in the unit of `times`, replaces the even grid.
         """
-        check_tensor("values", values, "B, Lk, C")
-        check_same("channels", "values", values.shape[2], "the layer", self.channels)
-        check_tensor("times", times, "B, Lk", FLOATS + INTEGERS)
-        check_same("batch and length", "times", times.shape, "values", values.shape[:2])
+        _check_series(values, times, mask, query_times, self.key_weight, self.channels)
         dtype = autocast_dtype(self.key_weight)
-        check_same("dtype", "values", autocast_dtype(values), "the layer", dtype)
-        self._check_series(values, times, mask, query_times)
-        values, mask = values.to(dtype), boolean_mask(mask)
+        if values.dtype != dtype:
+            check_same("dtype", "values", autocast_dtype(values), "the layer", dtype)
+            values = values.to(dtype)
+        mask, dropout_p = boolean_mask(mask), self.dropout if self.training else 0.0
+        folds = self.num_heads == 1 or (query_times is None and self._cheaper_to_fold())
+        weights = self._weights() if folds and query_times is None and values.is_cpu else None
+        if weights is not None and can_encode(values, times, weights):
+            times, grid = self._unit_times(times, None)
+            return encode_series(values, times, grid, mask, weights, self.num_heads, dropout_p)
 
         key, query, count_features = self._embed(values, times, mask, query_times)
-        if self.num_heads == 1 or (query_times is None and self._cheaper_to_fold()):
+        if folds:
             query, key = self._fold_heads(query), key.unsqueeze(1)
         else:
             query, key = self._split_heads(query), self._split_heads(F.linear(key, self.key_weight))
@@ -123,7 +129,7 @@ class MultiTimeAttention(nn.Module):
             values,
             mask,
             scale=(self.embed_time // self.num_heads) ** -0.5,
-            dropout_p=self.dropout if self.training else 0.0,
+            dropout_p=dropout_p,
         )
         queries = self.num_queries if query_times is None else query_times.shape[-1]
         output = self.output_proj(
@@ -142,7 +148,7 @@ class MultiTimeAttention(nn.Module):
         check_tensor("times", times, "B, Lk", FLOATS + INTEGERS)
         values = times.new_zeros((), dtype=autocast_dtype(self.key_weight))
         values = values.expand(*times.shape, self.channels)
-        self._check_series(values, times, mask, query_times)
+        _check_series(values, times, mask, query_times, self.key_weight, self.channels)
         key, query, _ = self._embed(values, times, boolean_mask(mask), query_times)
         query, key = self._split_heads(query), self._split_heads(F.linear(key, self.key_weight))
         scores = (query @ key.mT).to(sum_dtype(query)) * query.shape[3] ** -0.5
@@ -161,16 +167,32 @@ class MultiTimeAttention(nn.Module):
         self, values: Tensor, times: Tensor, mask: Tensor | None, query_times: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The keys before their projection, the queries after theirs, and the count features."""
+        times, grid = self._unit_times(times, query_times)
+        key, query, count_features = embed_series(
+            times, grid, self.frequencies, self.phases, values, mask, self.counts
+        )
+        return key, self.query_proj(query), count_features
+
+    def _weights(self) -> Weights | None:
+        """None if a projection has to be called."""
+        query, output, count = self.query_proj, self.output_proj, self.count_proj
+        if not (is_stock(query, nn.Linear) and is_stock(output, nn.Linear)):
+            return None
+        if count is not None and not (is_stock(count, nn.Linear) and count.bias is None):
+            return None
+        of_queries = self.frequencies, self.phases, query.weight, query.bias, self.key_weight
+        return Weights(
+            *of_queries, output.weight, output.bias, None if count is None else count.weight
+        )
+
+    def _unit_times(self, times: Tensor, query_times: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Those of the keys [B, Lk], and of the queries [B or 1, Lq]."""
         times = self._to_unit(times)
         if query_times is None:
             grid = torch.linspace(0, 1, self.num_queries, dtype=times.dtype, device=times.device)
         else:
             grid = self._to_unit(query_times)
-        grid = grid.unsqueeze(0) if grid.ndim == 1 else grid
-        key, query, count_features = embed_series(
-            times, grid, self.frequencies, self.phases, values, mask, self.counts
-        )
-        return key, self.query_proj(query), count_features
+        return times, grid.unsqueeze(0) if grid.ndim == 1 else grid
 
     def _split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(2, (self.num_heads, self.embed_time // self.num_heads)).transpose(1, 2)
@@ -191,24 +213,36 @@ class MultiTimeAttention(nn.Module):
 
     def _to_unit(self, times: Tensor) -> Tensor:
         """Times mapped to [0, 1]. Timestamps keep their digits until the start is taken off."""
-        start, end = self.time_range
+        (start, end), dtype = self.time_range, sum_dtype(self.frequencies)
+        if times.dtype == dtype and (start, end) == (0, 1):
+            return times
         wide = times.to(sum_dtype(times) if times.is_floating_point() else torch.float64)
-        unit = wide if (start, end) == (0, 1) else (wide - start) / (end - start)
-        return unit.to(sum_dtype(self.frequencies))
+        return (wide if (start, end) == (0, 1) else (wide - start) / (end - start)).to(dtype)
 
-    def _check_series(
-        self, values: Tensor, times: Tensor, mask: Tensor | None, query_times: Tensor | None
-    ) -> None:
-        check_mask(mask, *values.shape)
-        if query_times is not None:
-            check_tensor("query_times", query_times, "..., Lq", FLOATS + INTEGERS)
-            if query_times.ndim > 2 or query_times.shape[:-1] not in ((), (1,), times.shape[:1]):
-                raise ValueError(
-                    f"query_times must have shape [Lq] or [{times.shape[0]}, Lq], "
-                    f"got {list(query_times.shape)}"
-                )
-        check_same_device(times=times, values=values, mask=mask, query_times=query_times)
-        check_same("device", "times", times.device, "the layer", self.key_weight.device)
+
+@once_per_signature
+def _check_series(
+    values: Tensor,
+    times: Tensor,
+    mask: Tensor | None,
+    query_times: Tensor | None,
+    weight: Tensor,
+    channels: int,
+) -> None:
+    check_tensor("values", values, "B, Lk, C")
+    check_same("channels", "values", values.shape[2], "the layer", channels)
+    check_tensor("times", times, "B, Lk", FLOATS + INTEGERS)
+    check_same("batch and length", "times", times.shape, "values", values.shape[:2])
+    check_mask(mask, *values.shape)
+    if query_times is not None:
+        check_tensor("query_times", query_times, "..., Lq", FLOATS + INTEGERS)
+        if query_times.ndim > 2 or query_times.shape[:-1] not in ((), (1,), times.shape[:1]):
+            raise ValueError(
+                f"query_times must have shape [Lq] or [{times.shape[0]}, Lq], "
+                f"got {list(query_times.shape)}"
+            )
+    check_same_device(times=times, values=values, mask=mask, query_times=query_times)
+    check_same("device", "times", times.device, "the layer", weight.device)
 
 
 def _check_time_range(time_range: tuple[float, float]) -> None:

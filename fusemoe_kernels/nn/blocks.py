@@ -4,15 +4,19 @@ Its tokens are laid out as [M, Lq, B, width]: modality, time, sample. Mixing ove
 product, and each modality's tokens lie together for its router, so neither needs a copy.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import Device, init_linear, new_parameter, regroup
+from fusemoe_kernels.nn.common import Device, init_linear, is_stock, new_parameter, regroup
 from fusemoe_kernels.nn.dropout import Dropout
 from fusemoe_kernels.nn.multimodal import MultimodalMoE
 from fusemoe_kernels.nn.routed import Routing
+from fusemoe_kernels.ops.tokens.functions import mix_tokens
 from fusemoe_kernels.runtime.checks import check_int, check_tensor
+from fusemoe_kernels.runtime.plain import once_per_signature
 
 
 class StaticEncoder(nn.Module):
@@ -27,24 +31,29 @@ class StaticEncoder(nn.Module):
         self.output = nn.Linear(2 * channels, width, device=device, dtype=dtype)
 
     def forward(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
-        check_tensor("values", values, "B, C")
-        batch = values.shape[0]
-        if values.shape[1] != self.channels:
-            raise ValueError(
-                f"values must have shape [B, {self.channels}], got {list(values.shape)}"
-            )
-        if mask is None:
-            mask = torch.ones_like(values, dtype=torch.bool)
-        check_tensor("mask", mask, "B, ...", None)
-        if mask.shape[0] != batch or mask.shape[1:] not in ((self.channels,), (1,), ()):
-            raise ValueError(
-                f"mask must have shape {list(values.shape)}, [{batch}, 1] or [{batch}] "
-                f"to match values, got {list(mask.shape)}"
-            )
-        known = (mask[:, None] if mask.ndim == 1 else mask).bool().expand_as(values)
-        dtype = self.output.weight.dtype
-        features = torch.cat([torch.where(known, values, 0).to(dtype), known.to(dtype)], 1)
-        return self.output(features)[:, None]
+        _check_static(values, mask, self.channels)
+        known = torch.ones_like(values, dtype=torch.bool) if mask is None else mask.bool()
+        if known.ndim == 1 or known.shape[1] != self.channels:
+            known = (known[:, None] if known.ndim == 1 else known).expand_as(values)
+        output = self.output
+        features = torch.cat([torch.where(known, values, 0), known], 1)
+        return output(features.to(output.weight.dtype)).unsqueeze(1)
+
+
+@once_per_signature
+def _check_static(values: Tensor, mask: Tensor | None, channels: int) -> None:
+    check_tensor("values", values, "B, C")
+    batch = values.shape[0]
+    if values.shape[1] != channels:
+        raise ValueError(f"values must have shape [B, {channels}], got {list(values.shape)}")
+    if mask is None:
+        return
+    check_tensor("mask", mask, "B, ...", None)
+    if mask.shape[0] != batch or mask.shape[1:] not in ((channels,), (1,), ()):
+        raise ValueError(
+            f"mask must have shape {list(values.shape)}, [{batch}, 1] or [{batch}] "
+            f"to match values, got {list(mask.shape)}"
+        )
 
 
 class LinearMixer(nn.Module):
@@ -125,12 +134,28 @@ class FusionBlock(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, routing: Routing | None = None) -> tuple[Tensor, Tensor]:
-        x = self._mix(x)
-        y, aux_loss = self.moe(self.moe_norm(x), routing=routing)
+        x, normed = self._mix(x)
+        y, aux_loss = self.moe(normed, routing=routing)
         return x + y, aux_loss
 
     def decide(self, x: Tensor) -> Routing:
-        return self.moe.decide(self.moe_norm(self._mix(x)))
+        return self.moe.decide(self._mix(x)[1])
 
-    def _mix(self, x: Tensor) -> Tensor:
-        return x + self.dropout(self.mixer(self.mixer_norm(x)))
+    def _mix(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The tokens after the first step, and the same as the experts get them."""
+        before, mixer, dropout, after = self.mixer_norm, self.mixer, self.dropout, self.moe_norm
+        if x.is_cpu and _can_fuse(before, mixer, dropout, after):
+            parameters: Any = mixer.weight, before.weight, before.bias, after.weight, after.bias
+            dropout_p = dropout.p if dropout.training else 0.0
+            return mix_tokens(x, *parameters, eps=before.eps, dropout_p=dropout_p)
+        x = x + dropout(mixer(before(x)))
+        return x, after(x)
+
+
+def _can_fuse(
+    before: nn.LayerNorm, mixer: nn.Module, dropout: Dropout, after: nn.LayerNorm
+) -> bool:
+    parts = (before, nn.LayerNorm), (mixer, LinearMixer), (dropout, Dropout), (after, nn.LayerNorm)
+    if not all([is_stock(part, kind) for part, kind in parts]):
+        return False
+    return before.eps == after.eps and before.bias is not None and after.bias is not None

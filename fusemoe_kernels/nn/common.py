@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fusemoe_kernels.runtime.backend import exporting
 from fusemoe_kernels.runtime.checks import check_same, check_tensor
+from fusemoe_kernels.runtime.plain import once_per_signature
 
 Device = torch.device | str | int | None
 Named = Mapping[str, Tensor]  # by modality
@@ -36,6 +37,16 @@ def zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:
     return x if mask is None else torch.where(mask.bool()[..., None], x, 0)
 
 
+def is_stock(module: nn.Module, kind: type) -> bool:
+    """Whether a fused operation may read this module's weights and leave it uncalled.
+
+    Not if it is of another kind, as an adapter is, or has hooks, as pruning and FSDP add.
+    """
+    if type(module) is not kind or module._forward_pre_hooks or module._forward_hooks:
+        return False
+    return not (module._backward_pre_hooks or module._backward_hooks)
+
+
 def recomputing() -> bool:
     """Whether this forward pass runs inside a backward pass, as a checkpoint's second one does."""
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
@@ -54,6 +65,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+@once_per_signature
 def check_features(name: str, x: Tensor, width: int) -> None:
     check_tensor(name, x, "..., width")
     if x.shape[-1] != width:

@@ -1,6 +1,6 @@
 """Learned stand-ins for missing modalities."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from fusemoe_kernels.nn.common import (
     distinct_names,
     new_parameter,
 )
+from fusemoe_kernels.ops.tokens.functions import stack_tokens
+from fusemoe_kernels.ops.tokens.reference import presence
 from fusemoe_kernels.runtime.autograd import sum_dtype
 from fusemoe_kernels.runtime.checks import check_int, check_number, check_same, check_tensor
 
@@ -61,12 +63,7 @@ class MissingModalities(nn.Module):
         kept = self._presence(encodings, present)
         if self.training and self.dropout > 0:
             kept = self._drop(kept)
-        dtype = sum_dtype(self.embeddings)
-        if self.penalty == 0:
-            aux_loss = kept.new_zeros((), dtype=dtype)
-        else:
-            aux_loss = self.embeddings.to(dtype).square().sum() * (self.penalty / kept.shape[0])
-
+        aux_loss = self._loss()
         if isinstance(encodings, Tensor):
             embeddings = self.embeddings.view(-1, *[1] * (encodings.ndim - 2), self.width)
             return _fill(encodings, kept, embeddings), aux_loss
@@ -76,6 +73,17 @@ class MissingModalities(nn.Module):
         ):
             filled[name] = _fill(encodings.get(name, first.detach()), own, embedding)
         return filled, aux_loss
+
+    def stack(
+        self, encodings: Sequence[Tensor], masks: Sequence[Tensor], length: int
+    ) -> tuple[Tensor, Tensor]:
+        """The same for `FuseMoE`, from encodings [B, Lq or 1, width] to [M, Lq, B, width].
+
+        A modality is present where its boolean mask [B, ...] holds a True.
+        """
+        if self.training and self.dropout > 0:
+            masks = self._drop(presence(masks)).unbind()
+        return stack_tokens(encodings, masks, self.embeddings, length), self._loss()
 
     @torch.no_grad()
     def init_from_data(
@@ -93,6 +101,14 @@ class MissingModalities(nn.Module):
     def extra_repr(self) -> str:
         options = f"dropout={self.dropout}, penalty={self.penalty}"
         return f"{list(self.modalities)}, width={self.width}, {options}"
+
+    def _loss(self) -> Tensor:
+        embeddings = self.embeddings
+        if self.penalty == 0:
+            return embeddings.new_zeros((), dtype=sum_dtype(embeddings))
+        return embeddings.to(sum_dtype(embeddings)).square().sum() * (
+            self.penalty / len(self.modalities)
+        )
 
     def _first(self, encodings: Named) -> Tensor:
         return [encodings[name] for name in self.modalities if name in encodings][0]  # noqa: RUF015

@@ -10,13 +10,22 @@ from torch import Tensor, nn
 from fusemoe_kernels.nn.attention import MultiTimeAttention
 from fusemoe_kernels.nn.balance import Balance
 from fusemoe_kernels.nn.blocks import AttentionMixer, FusionBlock, LinearMixer, StaticEncoder
-from fusemoe_kernels.nn.common import Device, check_modalities, distinct_names, named_modules
+from fusemoe_kernels.nn.common import (
+    Device,
+    check_modalities,
+    distinct_names,
+    is_stock,
+    named_modules,
+)
 from fusemoe_kernels.nn.dropout import Dropout
 from fusemoe_kernels.nn.missing import MissingModalities
 from fusemoe_kernels.nn.multimodal import MultimodalMoE
 from fusemoe_kernels.nn.parts import GateArgument
 from fusemoe_kernels.nn.routed import Routing
+from fusemoe_kernels.ops.tokens.functions import pool_tokens
+from fusemoe_kernels.ops.tokens.reference import by_time, presence
 from fusemoe_kernels.runtime.checks import check_choice, check_int, check_number, check_same
+from fusemoe_kernels.runtime.plain import once_per_signature
 
 Inputs = Mapping[str, Sequence[Any]]
 
@@ -195,8 +204,7 @@ class FuseMoE(nn.Module):
             else:
                 x, loss = block(x, own)
             aux_loss = aux_loss + loss
-        pooled = [_pool(x, kind).transpose(0, 1) for kind in self.pooling]  # each [B, M, width]
-        return torch.cat(pooled, 2).flatten(1), aux_loss
+        return pool_tokens(x, self.pooling), aux_loss
 
     @torch.no_grad()
     def decide(self, inputs: Inputs) -> list[Routing]:
@@ -215,27 +223,22 @@ class FuseMoE(nn.Module):
     def _tokens(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """What the first block gets, [M, Lq, B, width], and the penalty on missing modalities."""
         check_modalities("inputs", inputs, self.modalities)
-        for name, given in inputs.items():
-            _check_fields(name, given, name in self.static)
-        first = next(iter(inputs))
-        like = inputs[first][0]
-        for name, given in inputs.items():
-            own = given[0].shape[0]
-            check_same("batch size", f"inputs[{name!r}]", own, f"inputs[{first!r}]", like.shape[0])
-        encodings, absent = [], []
+        _check_inputs(tuple(inputs.items()), self.static)
+        like = inputs[next(iter(inputs))][0]
+        encodings, masks = [], []
         for name, encoder in self.encoders.items():
             # An absent modality still runs, on nothing, so that its weights get gradients of 0.
             given = inputs[name] if name in inputs else self._nothing(name, like)
             try:
-                tokens = encoder(*given)  # [B, Lq or 1, width]
+                encodings.append(encoder(*given))  # [B, Lq or 1, width]
             except (TypeError, ValueError) as error:
                 raise type(error)(f"inputs[{name!r}]: {error}") from None
-            encodings.append(tokens.transpose(0, 1).expand(self.num_queries, -1, -1))
             mask = torch.ones_like(given[0], dtype=torch.bool) if given[-1] is None else given[-1]
-            # `any` over no steps is True in ONNX, and the CPU reduces bytes far faster than bools.
-            hidden = mask.logical_not().byte()
-            absent.append(hidden if mask.ndim == 1 else hidden.flatten(1).all(1).byte())
-        return self.missing(torch.stack(encodings), torch.stack(absent)[:, None] == 0)
+            masks.append(mask if mask.dtype == torch.bool else mask != 0)
+        missing = self.missing
+        if is_stock(missing, MissingModalities):
+            return missing.stack(encodings, masks, self.num_queries)
+        return missing(by_time(encodings, self.num_queries), presence(masks)[:, None])
 
     def _nothing(self, name: str, like: Tensor) -> Sequence[Any]:
         batch, channels = like.shape[0], self.modalities[name]
@@ -243,6 +246,17 @@ class FuseMoE(nn.Module):
         if name in self.static:
             return like.new_zeros(batch, channels), like.new_zeros(batch, dtype=torch.bool)
         return like.new_zeros(batch, 0, channels), like.new_zeros(batch, 0), None
+
+
+@once_per_signature
+def _check_inputs(inputs: tuple[tuple[str, Sequence[Any]], ...], static: tuple[str, ...]) -> None:
+    for name, given in inputs:
+        _check_fields(name, given, name in static)
+    first, batch = inputs[0][0], inputs[0][1][0].shape[0]
+    for name, given in inputs:
+        check_same(
+            "batch size", f"inputs[{name!r}]", given[0].shape[0], f"inputs[{first!r}]", batch
+        )
 
 
 def _check_fields(name: str, given: object, static: bool) -> None:
@@ -253,10 +267,3 @@ def _check_fields(name: str, given: object, static: bool) -> None:
         raise ValueError(f"inputs[{name!r}] must be {fields}, got {len(given)} items")
     if not isinstance(given[0], Tensor) or given[0].ndim == 0:
         raise TypeError(f"inputs[{name!r}] must be {fields}, got values {given[0]!r:.40}")
-
-
-def _pool(x: Tensor, kind: str) -> Tensor:
-    """[M, Lq, B, width] -> [M, B, width]."""
-    if kind == "last":
-        return x[:, -1]
-    return x.mean(1) if kind == "mean" else x.amax(1)

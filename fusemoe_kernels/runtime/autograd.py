@@ -1,6 +1,7 @@
 """What every autograd.Function does with its context, and how operations follow autocast."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -58,6 +59,11 @@ def saved(ctx: Any) -> list[Any]:
             "put fk.use_backend inside the checkpointed function"
         )
     return tensors
+
+
+def for_each_input(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """What a backward returns, given the gradients of its first inputs."""
+    return tuple([grads[i] if needed else None for i, needed in enumerate(ctx.needs_input_grad)])
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:

@@ -23,7 +23,8 @@ class Family(NamedTuple):
     """Operations that share their backends. On a CPU, every family's is "native"."""
 
     name: str
-    triton_module: str | None  # None: the GPU kernels are native too
+    gpu_backend: str  # "reference" if it has no GPU kernels
+    triton_module: str | None = None
 
 
 class _Request(threading.local):
@@ -76,40 +77,36 @@ def choose_backend(family: Family, *tensors: Tensor | None) -> str:
         if tensor is not None and tensor.dtype == torch.float64:
             return "reference"
     assert tensors[0] is not None
-    return _resolve(
-        family.name, family.triton_module is not None, _request.backend, tensors[0].device
-    )
+    return _resolve(family.name, family.gpu_backend, _request.backend, tensors[0].device)
 
 
 def explain_backend(family: Family, device: torch.device) -> tuple[str, str]:
     """The backend that serves a family's 16- and 32-bit tensors on this device, and why."""
-    has_triton = family.triton_module is not None
-    backend, reason = _preferred(has_triton, _request.backend, device)
+    backend, reason = _preferred(family.gpu_backend, _request.backend, device)
     if backend != "reference" and (cause := obstacle(backend, device)):
         return "reference", cause
     return backend, reason
 
 
-def _preferred(has_triton: bool, request: str, device: torch.device) -> tuple[str, str]:
+def _preferred(gpu_backend: str, request: str, device: torch.device) -> tuple[str, str]:
     if device.type not in ("cpu", "cuda"):
         return "reference", f"there are no kernels for {device.type} devices"
-    if request == "reference" or (request == "triton" and has_triton):
+    if request == "reference" or request == gpu_backend == "triton":
         return request, "chosen by use_backend"
     if device.type == "cpu":
         return "native", "C++ kernels serve CPU tensors"
-    if has_triton:
-        return "triton", "Triton kernels serve CUDA tensors"
-    return "native", "CUDA C++ kernels serve CUDA tensors"
+    kernels = {"triton": "Triton", "native": "CUDA C++", "reference": "torch's own"}[gpu_backend]
+    return gpu_backend, f"{kernels} kernels serve CUDA tensors"
 
 
 @constant_when_traced
-def _resolve(family: str, has_triton: bool, request: str, device: torch.device) -> str:
-    return _resolve_once(family, has_triton, request, device)
+def _resolve(family: str, gpu_backend: str, request: str, device: torch.device) -> str:
+    return _resolve_once(family, gpu_backend, request, device)
 
 
 @functools.cache
-def _resolve_once(family: str, has_triton: bool, request: str, device: torch.device) -> str:
-    backend, _ = _preferred(has_triton, request, device)
+def _resolve_once(family: str, gpu_backend: str, request: str, device: torch.device) -> str:
+    backend, _ = _preferred(gpu_backend, request, device)
     if backend != "reference" and (cause := obstacle(backend, device)):
         warnings.warn(f"{family} runs on the slow reference on {device}: {cause}", stacklevel=2)
         return "reference"

@@ -16,6 +16,7 @@ from fusemoe_kernels.runtime.plain import needs_no_dispatcher
 Allocate = TypeVar("Allocate", bound=Callable[..., Any])
 
 NAMESPACE = "fusemoe_kernels"
+_TENSORS = (Tensor, Tensor | None, list[Tensor])
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 
@@ -30,7 +31,7 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
     def register(allocate: Allocate) -> Allocate:
         name = allocate.__name__
         parameters = list(inspect.signature(allocate).parameters.values())[1:]
-        tensors = [i for i, p in enumerate(parameters) if p.annotation in (Tensor, Tensor | None)]
+        tensors = [i for i, p in enumerate(parameters) if p.annotation in _TENSORS]
         dense = [i for i in tensors if parameters[i].name not in strided]
         first, dense_bits = tensors[0], sum(1 << i for i in dense)
 
@@ -43,7 +44,9 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
         def run(backend: str, *given: Any) -> Any:
             arguments = list(given)
             for i in dense:
-                if arguments[i] is not None:
+                if isinstance(arguments[i], list):
+                    arguments[i] = [tensor.contiguous() for tensor in arguments[i]]
+                elif arguments[i] is not None:
                     arguments[i] = arguments[i].contiguous()
             return fill(backend, tuple(arguments))
 
@@ -63,6 +66,20 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
         return cast(Allocate, call)
 
     return register
+
+
+def empty_gradients(wanted: Sequence[bool], first: Tensor, *others: Tensor | None) -> Any:
+    """A backward operator's outputs. One that is not wanted, or is for None, has no elements."""
+    return tuple(
+        [
+            _empty_like(tensor) if flag and tensor is not None else first.new_empty(0)
+            for flag, tensor in zip(wanted, (first, *others), strict=True)
+        ]
+    )
+
+
+def _empty_like(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(*tensor.shape)  # separate sizes parse faster than a tuple
 
 
 def launch(

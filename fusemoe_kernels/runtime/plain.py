@@ -1,4 +1,4 @@
-"""Shortcuts for eager calls on plain tensors, whose checks and dispatch would outlast small kernels.
+"""Shortcuts for eager calls on plain tensors, where checks and dispatch outlast a small kernel.
 
 A plain tensor is a Tensor or a Parameter, dense, in the memory of a CPU or a GPU.
 """

@@ -87,7 +87,7 @@ def test_dropout_is_uniform_and_uncorrelated():
 def test_check_passes_and_names_the_backends(capsys):
     assert check.run("cpu") == 0
     report = capsys.readouterr().out
-    assert report.count("C++ kernels serve CPU tensors") == 4
+    assert report.count("C++ kernels serve CPU tensors") == 5
     assert "FAIL" not in report
 
 

@@ -34,7 +34,7 @@ def test_the_simulated_cohort_is_learned_on_the_kernels(launches):
     assert fit.validation_auroc > 0.75
     assert demo.auroc(fit.predictor.predict(cohort.test.records), cohort.test.labels) > 0.75
     assert {backend for _, backend in launches} == {"native"}
-    for operator in ("attend", "gate", "plan_routes", "ffn"):
+    for operator in ("encode", "gate", "plan_routes", "ffn"):
         assert any(operator in name for name, _ in launches)
 
 

@@ -22,7 +22,12 @@ def emulated_module():
     library.parent.mkdir(exist_ok=True)
     bindings = [ROOT / "python" / name for name in ("cuda.cpp", "tensor.cpp")]
     sources = [EMULATOR / "emulator.cpp", *bindings, *ROOT.glob("csrc/cuda/*.cu")]
-    watched = [*ROOT.glob("python/*"), *EMULATOR.iterdir(), *ROOT.glob("csrc/*.h"), *ROOT.glob("csrc/cuda/*")]
+    watched = [
+        *ROOT.glob("python/*"),
+        *EMULATOR.iterdir(),
+        *ROOT.glob("csrc/*.h"),
+        *ROOT.glob("csrc/cuda/*"),
+    ]
     includes = [EMULATOR, ROOT / "csrc", ROOT / "python"]
     includes += [pybind11.get_include(), sysconfig.get_path("include")]
     # One translation unit, so that pybind11 is read once. Misaligned packs trap, as on a GPU.
@@ -50,7 +55,7 @@ def emulate_cuda(monkeypatch):
     module, launch = emulated_module(), kernel_op.launch
 
     def emulating(family, name, backend, device, arguments):
-        if family.triton_module is None:
+        if family.gpu_backend == "native":
             getattr(module, name)(0, 0, *arguments)
         else:
             launch(family, name, backend, device, arguments)

@@ -18,6 +18,19 @@ using EmbedSeries = void(In times, In query_times, In frequencies, In phases, In
                          Out live);
 using EmbedSeriesBackward = void(In key_grad, In query_grad, In times, In query_times,
                                  In frequencies, In phases, In live, Out waves_grad);
+// fusemoe_kernels/ops/attention/encoder.py gives these shapes.
+using Encode = void(In value, In times, In grid, In mask, In seed, In frequencies, In phases,
+                    In query_weight, In query_bias, In key_weight, In output_weight, In output_bias,
+                    In count_weight, int64_t heads, double dropout_p, Out out, Out key_features,
+                    Out query_features, Out count_features, Out live, Out attended);
+using EncodeBackward = void(In grad, In key_features, In query_features, In count_features, In live,
+                            In attended, In value, In times, In grid, In mask, In seed,
+                            In frequencies, In phases, In query_weight, In query_bias,
+                            In key_weight, In output_weight, In output_bias, In count_weight,
+                            int64_t heads, double dropout_p, bool for_value, Out value_grad,
+                            Out frequencies_grad, Out phases_grad, Out query_weight_grad,
+                            Out query_bias_grad, Out key_weight_grad, Out output_weight_grad,
+                            Out output_bias_grad, Out count_weight_grad);
 
 }  // namespace fk
 
@@ -25,3 +38,5 @@ FK_CPU_KERNEL(Attend attend)
 FK_CPU_KERNEL(AttendBackward attend_backward)
 FK_CPU_KERNEL(EmbedSeries embed_series)
 FK_CPU_KERNEL(EmbedSeriesBackward embed_series_backward)
+FK_CPU_KERNEL(Encode encode)
+FK_CPU_KERNEL(EncodeBackward encode_backward)

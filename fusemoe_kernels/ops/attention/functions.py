@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusemoe_kernels.ops.attention import kernels, reference
 from fusemoe_kernels.ops.attention.kernels import ATTENTION
-from fusemoe_kernels.runtime.autograd import apply, autocast_dtype, save, saved
+from fusemoe_kernels.runtime.autograd import apply, autocast_dtype, for_each_input, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend, exporting
 from fusemoe_kernels.runtime.checks import (
     check_choice,
@@ -113,8 +113,7 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad[1:4]
         grads = kernels.attend_backward(ctx.backend, grad, *saved(ctx), *ctx.options, *needed)
-        wanted = [found if need else None for found, need in zip(grads, needed, strict=True)]
-        return None, *wanted, None, None, None, None, None
+        return for_each_input(ctx, [None, *grads])
 
 
 @once_per_signature
@@ -145,6 +144,10 @@ def _check_attention(
         check_number("scale", scale)
     check_number("dropout_p", dropout_p, 0, 1)
     check_choice("empty", empty, ("zero", "mean"))
+    check_limits(queries, keys, channels, heads, head_dim)
+
+
+def check_limits(queries: int, keys: int, channels: int, heads: int, head_dim: int) -> None:
     if not exporting():  # a bound would have to be declared with each dynamic size
         check_int("the number of queries", queries, 0, MAX_LENGTH)
         check_int("the number of keys", keys, 0, MAX_LENGTH)

@@ -7,7 +7,7 @@ from fusemoe_kernels.ops.attention.layout import empty_buffers
 from fusemoe_kernels.runtime.backend import Family
 from fusemoe_kernels.runtime.kernel_op import kernel_op
 
-ATTENTION = Family("attention", triton_module="fusemoe_kernels.ops.attention.gpu.launchers")
+ATTENTION = Family("attention", "triton", "fusemoe_kernels.ops.attention.gpu.launchers")
 _STRIDED = ("query", "key", "value")
 
 

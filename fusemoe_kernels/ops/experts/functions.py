@@ -1,6 +1,5 @@
 """The public expert operations and their autograd.Functions."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from fusemoe_kernels.ops.experts import kernels, reference
 from fusemoe_kernels.ops.experts.kernels import EXPERTS, NARROW_WIDTH
 from fusemoe_kernels.ops.routing.plan import RoutingPlan, check_rows, check_tokens, check_weights
-from fusemoe_kernels.runtime.autograd import apply, autocast_dtype, save, saved
+from fusemoe_kernels.runtime.autograd import apply, autocast_dtype, for_each_input, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend
 from fusemoe_kernels.runtime.checks import check_choice, check_number, check_same, check_tensor
 from fusemoe_kernels.runtime.dropout import draw_seed
@@ -103,7 +102,7 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         arguments = [*saved(ctx), ctx.needs_input_grad[:3]]
-        return _for_each_input(ctx, kernels.grouped_product_backward(ctx.backend, grad, *arguments))
+        return for_each_input(ctx, kernels.grouped_product_backward(ctx.backend, grad, *arguments))
 
 
 class _ExpertFFN(torch.autograd.Function):
@@ -118,11 +117,7 @@ class _ExpertFFN(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         arguments = [*saved(ctx), *ctx.options, ctx.needs_input_grad[:6]]
-        return _for_each_input(ctx, kernels.ffn_backward(ctx.backend, grad, *arguments))
-
-
-def _for_each_input(ctx: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
-    return tuple(grads[i] if needed else None for i, needed in enumerate(ctx.needs_input_grad))
+        return for_each_input(ctx, kernels.ffn_backward(ctx.backend, grad, *arguments))
 
 
 @once_per_signature

@@ -5,15 +5,13 @@ a backward operator it is `grad.dtype`. Under autocast each floating input may h
 own, which its gradient shares. `wanted` has a flag for each gradient; the others come back empty.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from fusemoe_kernels.runtime.backend import Family
-from fusemoe_kernels.runtime.kernel_op import kernel_op
+from fusemoe_kernels.runtime.kernel_op import empty_gradients, kernel_op
 
-EXPERTS = Family("experts", triton_module="fusemoe_kernels.ops.experts.gpu.launchers")
+EXPERTS = Family("experts", "triton", "fusemoe_kernels.ops.experts.gpu.launchers")
 NARROW_WIDTH = 256  # up to this width of x, the backward pass recomputes the hidden layer
 
 
@@ -45,7 +43,7 @@ def grouped_product_backward(
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of rows, weight and bias."""
-    return _gradients(wanted, rows, weight, bias)
+    return empty_gradients(wanted, rows, weight, bias)
 
 
 @kernel_op(EXPERTS)
@@ -99,11 +97,4 @@ def ffn_backward(
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The gradients of x, weights, w1, b1, w2 and b2. Missing pre-activations are recomputed."""
-    return _gradients(wanted, x, weights, w1, b1, w2, b2)
-
-
-def _gradients(wanted: list[bool], first: Tensor, *others: Tensor | None) -> Any:
-    return tuple(
-        tensor.new_empty(tensor.shape) if flag and tensor is not None else first.new_empty(0)
-        for flag, tensor in zip(wanted, (first, *others), strict=True)
-    )
+    return empty_gradients(wanted, x, weights, w1, b1, w2, b2)

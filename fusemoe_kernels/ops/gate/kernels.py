@@ -11,7 +11,7 @@ from fusemoe_kernels.ops.gate.gating import LOSSES
 from fusemoe_kernels.runtime.backend import Family
 from fusemoe_kernels.runtime.kernel_op import kernel_op
 
-GATE = Family("gate", triton_module="fusemoe_kernels.ops.gate.gpu.launchers")
+GATE = Family("gate", "triton", "fusemoe_kernels.ops.gate.gpu.launchers")
 CV2 = LOSSES.index("cv2")
 
 

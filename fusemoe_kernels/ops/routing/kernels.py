@@ -6,7 +6,7 @@ from torch import Tensor
 from fusemoe_kernels.runtime.backend import Family
 from fusemoe_kernels.runtime.kernel_op import kernel_op
 
-ROUTING = Family("routing", triton_module=None)
+ROUTING = Family("routing", gpu_backend="native")
 _PLAN_BLOCKS = 128  # kMaxPlanBlocks in csrc/routing.h
 
 

@@ -1,0 +1,76 @@
+"""MultiTimeAttention as one operation on a CPU, against the same layer made of its parts."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from fusemoe_kernels.nn.attention import MultiTimeAttention
+from tests.attention.cases import MASKS, make_inputs
+from tests.attention.test_layer import make_layer, make_series
+from tests.contract.subjects import assert_close, step
+from tests.support.compare import assert_matches_reference
+from tests.support.targets import CPU, OLDER_CPUS, on_targets
+
+
+def check_layer(layer, values, mask):
+    def call(values, times, **weights):
+        return torch.func.functional_call(layer, weights, (values, times, mask))
+
+    with torch.no_grad():  # as after training
+        layer.frequencies *= 5
+        layer.key_weight *= 4
+    times = torch.rand(values.shape[:2])
+    assert_matches_reference(call, values=values, times=times, **dict(layer.named_parameters()))
+
+
+@on_targets(CPU + OLDER_CPUS)
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_each_dtype(target, launches, dtype, dropout):
+    options = dict(embed_time=24, num_heads=3, num_queries=11, counts=True, dropout=dropout)
+    *_, values, mask = make_inputs(dtype=dtype, batch=5, keys=30, channels=19).values()
+    check_layer(MultiTimeAttention(19, 21, **options, dtype=dtype), values, mask)
+    assert {name for name, _ in launches} == {"encode", "encode_backward"}
+
+
+@on_targets(CPU)
+@given(
+    series=st.tuples(st.integers(0, 40), st.sampled_from([0, 9, 70]), st.integers(1, 40)),
+    sizes=st.tuples(st.integers(1, 70), st.integers(1, 4), st.integers(4, 20), st.integers(1, 24)),
+    mask=st.sampled_from(MASKS),
+    counts=st.booleans(),
+)
+def test_any_size(target, series, sizes, mask, counts):
+    torch.manual_seed(0)
+    (batch, keys, channels), (width, heads, head_dim, queries) = series, sizes
+    options = dict(embed_time=heads * head_dim, num_heads=heads, num_queries=queries, counts=counts)
+    *_, values, mask = make_inputs(batch=batch, keys=keys, channels=channels, mask=mask).values()
+    check_layer(MultiTimeAttention(channels, width, **options), values.mT.contiguous().mT, mask)
+
+
+@on_targets(CPU)
+@pytest.mark.parametrize("name", ["query_proj", "output_proj", "count_proj"])
+def test_a_projection_with_a_hook_or_an_adapter_is_called(target, name):
+    layer, series = make_layer(counts=True), make_series()
+    plain = step(layer, series)
+    with getattr(layer, name).register_forward_hook(lambda _, inputs, output: 2 * output):
+        doubled = step(layer, series)
+    assert not torch.allclose(doubled[0], plain[0])
+
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    getattr(layer, name).__class__ = Doubled
+    assert_close(step(layer, series), doubled)
+
+
+@on_targets(CPU)
+def test_other_linear_layers_may_take_the_place_of_the_projections(target):
+    layer, (values, _, mask) = make_layer(), make_series()
+    layer.query_proj, layer.output_proj = nn.Linear(8, 8, False), nn.Linear(6, 17, False)
+    check_layer(layer, values, mask)
+    layer.output_proj = nn.Linear(7, 6)
+    with pytest.raises(ValueError, match=r"output_weight .* got \[6, 7\] and \[6, 6\]"):
+        layer(*make_series())
