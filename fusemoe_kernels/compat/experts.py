@@ -39,6 +39,7 @@ _FUSED_ACTIVATIONS = {  # by the names that expert_ffn has for them
     "silu": "silu",
     "swish": "silu",
 }
+HUGE_LAYER = 2**25  # weights of one layer in all experts
 
 
 class StackedLinear(nn.Module):
@@ -108,7 +109,9 @@ class RowExperts(StackedExperts):
     def forward(self, x: Tensor, plan: RoutingPlan) -> tuple[Tensor, RoutingPlan]:
         """x [T, inputs] -> a row [outputs] for each choice, and the plan to combine them with."""
         fc1, fc2, dropout = self.fc1, self.fc2, self.dropout
-        if self.hidden_act not in _FUSED_ACTIVATIONS or type(dropout) is not Dropout:
+        # Taken apart, one layer's gradient is accumulated and freed before the other's exists.
+        huge = fc1.weight.numel() >= HUGE_LAYER and torch.is_grad_enabled()
+        if huge or self.hidden_act not in _FUSED_ACTIVATIONS or type(dropout) is not Dropout:
             hidden = grouped_linear(dispatch(x, plan), fc1.weight, fc1.bias, plan)
             hidden = dropout(ACTIVATIONS[self.hidden_act](hidden))
             return grouped_linear(hidden, fc2.weight, fc2.bias, plan), plan

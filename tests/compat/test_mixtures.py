@@ -57,6 +57,24 @@ def test_activations(hidden_act):
     assert_close(*results)
 
 
+def test_huge_layers_hold_one_stacked_gradient_at_a_time(monkeypatch, launches):
+    monkeypatch.setattr("fusemoe_kernels.compat.experts.HUGE_LAYER", 1)
+    old, new = pair("joint")
+    new.experts.fc2.weight.register_post_accumulate_grad_hook(lambda _: launches.append(("added",)))
+    args, fed_back, results = (torch.randn(40, 8),), torch.randn(40, 7), []
+    for layer in (new, old):
+        y, _ = seeded_call(layer, args)
+        y.backward(fed_back)
+        results.append([y, gradients_by_key(layer)["experts.0.fc1.weight"]])
+    assert_close(*results)
+    product = "grouped_product_backward"
+    assert [name for name, *_ in launches if name in (product, "added")] == [
+        product,
+        "added",
+        product,
+    ]
+
+
 def test_hierarchical_routing_and_loss_with_trained_routers():
     """Against the original's loop over groups, given our routers and our noise."""
     new, old = randomize_routers(make("hierarchical")), original("hierarchical")
