@@ -86,10 +86,11 @@ def sweep(seed, count):
     """Sizes that nobody tuned to. Every fifth is inference on one sample."""
     draw = random.Random(seed)
     subjects = ["attention", "experts", "gate", "attention", "routing", "experts", "L1 gate"]
+    subjects += ["nn.MultiTimeAttention", "nn.MoE"]
     entries = []
     for i in range(count):
         subject, alone = subjects[i % len(subjects)], i % 5 == 4
-        shape = (_attention_shape if subject == "attention" else _moe_shape)(draw, alone)
+        shape = (_attention_shape if "attention" in subject.lower() else _moe_shape)(draw, alone)
         name = "x".join(map(str, shape))
         entries.append(
             Entry(subject, name, SUBJECTS[subject][0], shape, direction=FORWARD if alone else BOTH)

@@ -11,7 +11,7 @@ STARTED = time.monotonic()
 
 def pytest_addoption(parser):
     parser.addoption("--sweep", type=int, metavar="SEED", help="sizes drawn from this seed")
-    parser.addoption("--cases", type=int, default=35, help="how many sizes a sweep draws")
+    parser.addoption("--cases", type=int, default=45, help="how many sizes a sweep draws")
     parser.addoption("--eager", action="store_true", help="leave out the compiled rivals")
     parser.addoption("--minutes", type=float, help="start no case after this long")
     parser.addoption("--record", action="store_true", help="update benchmarks/results")

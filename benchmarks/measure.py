@@ -50,15 +50,21 @@ class Runner:
         self.samples.append(time.perf_counter() - start)
 
     def warm_up(self):
-        """Take the peak memory, and a first sample. For a very slow call, one run gives both."""
-        for _ in range(4 if self.on_gpu else "compiled" in self.contender.name):
-            self()  # some compile or capture only on a later call
+        """Take the peak memory and a first sample, and return a result to check.
+
+        A very slow call gives all three in one run.
+        """
+        # Some compile or capture only on a later call, and `.grad` is first added to on the second.
+        for _ in range(4 if self.on_gpu else "compiled" in self.contender.name or self.accumulate):
+            self()
         start = time.perf_counter()
-        self.peak = self.peak_bytes()
+        self.peak, result = self.peak_bytes()
         if (seconds := time.perf_counter() - start) > VERY_SLOW_SECONDS:
             self.samples.append(seconds)
         else:
+            self.peak, result = self.peak_bytes()  # without what only a first call allocates
             self.sample()
+        return result
 
     @property
     def calls_per_turn(self):
@@ -89,34 +95,32 @@ class Runner:
         return statistics.median(times)
 
     def peak_bytes(self):
-        """The most memory in use during a call, above what was in use before it."""
+        """The most memory in use during a call, above what was in use before it, and its result."""
         if self.on_gpu:
             torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            self()
-            return torch.cuda.max_memory_allocated() - before
+            before, result = torch.cuda.memory_allocated(), self()
+            return torch.cuda.max_memory_allocated() - before, result
         if sys.platform != "linux":
-            return None
+            return None, self()
         # Resident pages, so that the C++ kernels' own scratch counts too.
         gc.collect(0)
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
-        before = _resident("VmRSS")
-        self()
-        return max(0, _resident("VmHWM") - before)
+        before, result = _resident("VmRSS"), self()
+        return max(0, _resident("VmHWM") - before), result
 
 
 def _resident(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def check(ours, rivals, tolerance):
+def warm_up_and_check(ours, rivals, tolerance):
     """An exact rival must match our outputs, and the gradients of the leaves that we share."""
-    outputs, grads = ours()
+    outputs, grads = ours.warm_up()
     assert all(x.isfinite().all() for x in outputs)
     by_leaf = dict(zip(ours.contender.leaves, grads, strict=False))
     for rival in rivals:
-        (their_outputs, their_grads), (name, _, leaves, exact) = rival(), rival.contender
+        (their_outputs, their_grads), (name, _, leaves, exact) = rival.warm_up(), rival.contender
         pairs = list(zip(outputs, their_outputs, strict=True))
         pairs += [
             (by_leaf[x], y) for x, y in zip(leaves, their_grads, strict=False) if x in by_leaf

@@ -31,7 +31,7 @@ def test_scaling(name, request):
         del outputs, grads
         for _ in range(4):
             runner.sample()
-        costs.append((runner.gpu_seconds() or runner.seconds, runner.peak_bytes()))
+        costs.append((runner.gpu_seconds() or runner.seconds, runner.peak_bytes()[0]))
     (time, memory), (grown_time, grown_memory) = costs
     request.config.growth[name] = {
         "from": shape[axis],

@@ -6,7 +6,7 @@ import torch
 
 from benchmarks import machine
 from benchmarks.catalog import BOTH
-from benchmarks.measure import AGREEMENT, VERY_SLOW_SECONDS, Runner, check
+from benchmarks.measure import AGREEMENT, VERY_SLOW_SECONDS, Runner, warm_up_and_check
 
 SECONDS_PER_CASE = 1.0
 
@@ -19,10 +19,8 @@ def test_speed(entry, benchmark, request):
     chosen = [rival for rival in case.rivals if not (eager and "compiled" in rival.name)]
     runners = [Runner(c, backward, case.accumulate, machine.DEVICE) for c in (case.ours, *chosen)]
     ours, *rivals = runners
-    check(ours, rivals, max(AGREEMENT[entry.dtype], case.tolerance))
+    warm_up_and_check(ours, rivals, max(AGREEMENT[entry.dtype], case.tolerance))
 
-    for runner in runners:
-        runner.warm_up()
     # A rival that is very slow, or slow and far behind, needs no more samples.
     cutoff = min(max(3 * min(rival.seconds for rival in rivals), 0.1), VERY_SLOW_SECONDS)
     close = [rival for rival in rivals if rival.seconds <= cutoff]

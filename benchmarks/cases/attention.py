@@ -17,7 +17,7 @@ def attention(shape, dtype, device):
     rivals = eager_and_compiled(
         "two matmuls", baselines.attention_two_matmuls, *inputs, leaves=leaves
     )
-    if math.prod(shape[:4]) * shape[5] <= MOST_STORED_SCORES:
+    if can_store_scores(shape):
         rivals.insert(
             0, Contender("published", lambda: baselines.attention_as_published(*inputs), leaves)
         )
@@ -46,9 +46,14 @@ def attention_with_dropout(shape, dtype, device):
     return Case(ours, rivals, *_least_work(*inputs))
 
 
+def can_store_scores(shape):
+    return math.prod(shape[:4]) * shape[5] <= MOST_STORED_SCORES
+
+
 def distrust_ratios(rivals, dtype):
     """In float16 the floor on a ratio's divisor is 0, so an empty channel gives NaN."""
-    return [r._replace(exact=r.name == "published" or dtype != torch.float16) for r in rivals]
+    trusted = dtype != torch.float16
+    return [r._replace(exact=r.exact and (trusted or r.name == "published")) for r in rivals]
 
 
 def _published_with_dropout(q, k, v, mask):

@@ -7,7 +7,7 @@ import torch
 import fusemoe_kernels as fk
 from benchmarks import baselines
 from benchmarks.case import Case, Contender, eager_and_compiled, leaf
-from benchmarks.cases.attention import distrust_ratios
+from benchmarks.cases.attention import can_store_scores, distrust_ratios
 from benchmarks.plain_layers import PlainAttention, PlainMoE, formulations, plain_model
 from fusemoe_kernels import demo
 
@@ -33,8 +33,9 @@ def time_attention(shape, dtype, device):
     leaves = list(layer.parameters())
     published = PlainAttention(layer, baselines.attention_as_published)
     fast = PlainAttention(layer, baselines.attention_two_matmuls)
-    rivals = [Contender("published", lambda: published(*inputs), leaves)]
-    rivals += eager_and_compiled("two matmuls", fast, *inputs, leaves=leaves)
+    rivals = eager_and_compiled("two matmuls", fast, *inputs, leaves=leaves)
+    if can_store_scores(shape):
+        rivals.insert(0, Contender("published", lambda: published(*inputs), leaves))
     rivals = distrust_ratios(rivals, dtype)
     return Case(
         Contender("fused", lambda: layer(*inputs), leaves), rivals, tolerance=GRADIENT_NOISE[dtype]
@@ -46,7 +47,7 @@ GRADIENT_NOISE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.3}
 
 
 def moe(shape, dtype, device):
-    tokens, width, hidden, experts, k = shape
+    tokens, width, hidden, experts, k = shape[:5]
     layer = fk.nn.MoE(width, hidden, experts, k, device=device, dtype=dtype)
     x = leaf(tokens, width, dtype=dtype, device=device)
     leaves, rivals = [x, *layer.parameters()], []
@@ -112,9 +113,7 @@ def _model_case(model, runner, dtype, device):
                     f"{name}, compiled", _compiled_after_first_call(compiled), name != "grouped"
                 )
             )
-    if dtype == torch.float16:
-        rivals = distrust_ratios(rivals, dtype)
-    return Case(contender("fused", model), rivals, tolerance=1e-3)
+    return Case(contender("fused", model), distrust_ratios(rivals, dtype), tolerance=1e-3)
 
 
 def _compiled_after_first_call(model):
