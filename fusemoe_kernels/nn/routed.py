@@ -17,6 +17,7 @@ from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.ops.routing.functions import route
 from fusemoe_kernels.ops.routing.plan import MAX_EXPERTS, RoutingPlan, expert_capacity
 from fusemoe_kernels.runtime.checks import check_choice, check_int, check_number, check_same
+from fusemoe_kernels.runtime.sizes import largest
 
 Shapes = Mapping[str, Sequence[int]]  # each modality's token axes
 
@@ -227,7 +228,7 @@ class RoutedLayer(nn.Module):
                 ended.append(pool.indices)
                 start = start + size
             asked, priority, fallback = torch.cat(ended), None, None
-            capacity = segments.largest(capacities)
+            capacity = largest(capacities)
         padded = getattr(self.experts, "takes_capacity", False)
         plan = route(
             asked, experts, capacity=capacity, priority=priority, fallback=fallback, padded=padded

@@ -1,13 +1,13 @@
 """Tokens of several modalities, laid end to end, and the same as one padded stack."""
 
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fusemoe_kernels.runtime.backend import exporting
+from fusemoe_kernels.runtime.sizes import largest
 
 
 def even(sizes: Sequence[int]) -> bool:
@@ -17,16 +17,6 @@ def even(sizes: Sequence[int]) -> bool:
 
         return all([statically_known_true(size == sizes[0]) for size in sizes])
     return all([size == sizes[0] for size in sizes])
-
-
-def largest(sizes: Sequence[int]) -> int:
-    """max(sizes), which a traced graph computes anew on each call."""
-    if torch.compiler.is_dynamo_compiling():  # it traces `max` so; torch 2.11's fails on sym_max
-        return max(sizes)
-    found = sizes[0]
-    for size in sizes[1:]:
-        found = cast(int, torch.sym_max(found, size))
-    return found
 
 
 def stack(flat: Tensor, sizes: Sequence[int], fill: int = 0) -> Tensor:

@@ -173,8 +173,6 @@ class _Gate(torch.autograd.Function):
         )
         save(ctx, backend, x, centroids, *outputs, noise)
         ctx.gate, ctx.temperature, ctx.over_all = gate, temperature, over_all
-        # A gradient in the layout of the parameter spares autograd a slow, transposing copy.
-        ctx.transposed = centroids.stride(-1) > centroids.stride(-2)
         ctx.set_materialize_grads(False)
         return outputs
 
@@ -201,7 +199,8 @@ class _Gate(torch.autograd.Function):
                 ctx.over_all,
                 wants_x,
                 wants_centroids,
-                ctx.transposed,
+                # In the parameter's own layout, it spares autograd a slow, transposing copy.
+                centroids.stride(-1) > centroids.stride(-2),
             )
         choice = [weights, indices, logits, noise]
         return (

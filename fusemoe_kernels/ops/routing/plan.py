@@ -1,14 +1,14 @@
 """The routing plan, and the sizes that follow from shapes alone."""
 
 from fractions import Fraction
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from fusemoe_kernels.runtime.backend import constant_when_traced
 from fusemoe_kernels.runtime.checks import check_int, check_number, check_same, check_tensor
 from fusemoe_kernels.runtime.plain import once_per_signature
+from fusemoe_kernels.runtime.sizes import smallest
 
 MAX_EXPERTS = 4096  # the CUDA plan keeps its counters in shared memory
 MAX_CHOICES = 2**31 - 1  # and counts in 32 bits
@@ -60,11 +60,7 @@ def count_rows(choices: int, num_experts: int, capacity: int | None, padded: boo
     if capacity is None:
         return choices
     places = num_experts * capacity
-    if padded:
-        return places
-    if torch.compiler.is_dynamo_compiling():  # it keeps `min` symbolic; torch 2.11's lacks sym_min
-        return min(choices, places)
-    return cast(int, torch.sym_min(choices, places))
+    return places if padded else smallest([choices, places])
 
 
 def check_plan(plan: RoutingPlan) -> None:
