@@ -48,6 +48,8 @@ def product(
     # Larger tiles would spill in an activation, or on cards whose operands pass through registers.
     broad = activation.name is None and units > 128 and groups.card.architecture == 90
     tile = grouped_tile("broad product" if broad else "product", groups, source, weight)
+    if bias is None and activation.name is None:  # it needs no cap, under which ptxas spills
+        tile = tile._replace(registers=None)
     choices = groups.choices if gather else None
     partials, splits = split_product(groups, tile, source, weight, choices, transposed)
     unit_block = tile.width // activation.halves
