@@ -64,7 +64,7 @@ def run_long_cases():
         run(case._replace(sizes=(width, hidden + 256, out + 256 * (width > 256))))
 
 
-def each_tile_once():
+def skipping_repeats():
     seen, compile_only = set(), triton.JITFunction.run
 
     def first_only(kernel, *arguments, **options):
@@ -73,7 +73,11 @@ def each_tile_once():
             seen.add(key)
             compile_only(kernel, *arguments, **options)
 
-    with mock.patch.object(triton.JITFunction, "run", first_only):
+    return mock.patch.object(triton.JITFunction, "run", first_only)
+
+
+def each_tile_once():
+    with skipping_repeats():
         run_long_cases()
         results(fk.grouped_linear, linear_inputs(plan_with_counts("cpu", [2, 1]), 2048, 64))
 
@@ -103,8 +107,9 @@ def test_every_tile_fits_its_card(architecture, until):
 
 
 def portable_tiles():
-    for case in ALIGNED:
-        run(case)
+    with skipping_repeats():
+        for case in ALIGNED:
+            run(case)
 
 
 def test_the_tiles_of_other_cards_compile():

@@ -197,9 +197,9 @@ def attend_backward(
         return
     call = _Call(query, key, value, seed, (packed, summary, stats), scale, dropout_p)
     sums_grad = notes = None
-    width = packed.shape[2]
-    if width > call.constants["CP"] and value.dtype != torch.float32:
-        width += call.constants["CP"]
+    width, half = packed.shape[2], padded(call.channels, seed)
+    if width > half and value.dtype != torch.float32:
+        width += half  # the mask's half comes in two pieces
     call.constants["SUMS"] = width
     if seed is None:
         rows = call.batch * call.heads * call.queries
