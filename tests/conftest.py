@@ -12,6 +12,7 @@ import hypothesis
 import fusemoe_kernels as fk
 from fusemoe_kernels.runtime import kernel_op
 from fusemoe_kernels.runtime.availability import native_module
+from tests.support.interpreter import quick_interpreter  # noqa: F401
 from tests.support.targets import KERNEL_TARGETS
 
 hypothesis.settings.register_profile(

@@ -5,7 +5,6 @@ import torch
 
 import fusemoe_kernels as fk
 from tests.attention.cases import assert_same_bits, check, make_inputs, results
-from tests.support.interpreter import quick_interpreter  # noqa: F401
 from tests.support.targets import CPU, HAS_GPU, KERNEL_TARGETS, TRITON, on_targets
 
 

@@ -14,7 +14,6 @@ from tests.experts.cases import (
     results,
 )
 from tests.support.compare import assert_matches_reference
-from tests.support.interpreter import quick_interpreter  # noqa: F401
 from tests.support.targets import TRITON, on_targets
 
 pytest.importorskip("triton")
