@@ -25,7 +25,7 @@ bench-gpu:
 report: native
 	python -m benchmarks.report
 
-KERNEL_TESTS := tests/attention tests/gate tests/routing tests/experts
+KERNEL_TESTS := tests/attention tests/gate tests/routing tests/experts tests/tokens
 
 # In a copy of the sources, so that the ordinary build stays in place.
 sanitize: $(VENV)/installed

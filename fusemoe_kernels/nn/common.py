@@ -40,11 +40,19 @@ def zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:
 def is_stock(module: nn.Module, kind: type) -> bool:
     """Whether a fused operation may read this module's weights and leave it uncalled.
 
-    Not if it is of another kind, as an adapter is, or has hooks, as pruning and FSDP add.
+    Not if it is of another kind, as an adapter is, or has hooks, as pruning and FSDP add, or a
+    patched `forward`, as offloading gives it, or weights of a subclass, as quantised ones are.
     """
-    if type(module) is not kind or module._forward_pre_hooks or module._forward_hooks:
+    if type(module) is not kind or "forward" in module.__dict__:
         return False
-    return not (module._backward_pre_hooks or module._backward_hooks)
+    if module._forward_pre_hooks or module._forward_hooks:
+        return False
+    if module._backward_pre_hooks or module._backward_hooks:
+        return False
+    for weight in module._parameters.values():
+        if weight is not None and type(weight) not in (nn.Parameter, Tensor):
+            return False
+    return True
 
 
 def recomputing() -> bool:

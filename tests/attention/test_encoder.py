@@ -51,7 +51,7 @@ def test_any_size(target, series, sizes, mask, counts):
 
 @on_targets(CPU)
 @pytest.mark.parametrize("name", ["query_proj", "output_proj", "count_proj"])
-def test_a_projection_with_a_hook_or_an_adapter_is_called(target, name):
+def test_a_projection_that_was_altered_is_called(target, name):
     layer, series = make_layer(counts=True), make_series()
     plain = step(layer, series)
     with getattr(layer, name).register_forward_hook(lambda _, inputs, output: 2 * output):
@@ -62,8 +62,27 @@ def test_a_projection_with_a_hook_or_an_adapter_is_called(target, name):
         def forward(self, x):
             return 2 * super().forward(x)
 
-    getattr(layer, name).__class__ = Doubled
+    class DoubledWeight(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs or {})
+            return 2 * result if function is nn.functional.linear else result
+
+    projection = getattr(layer, name)
+    for owner, altered in [(projection, Doubled), (projection.weight, DoubledWeight)]:
+        stock, owner.__class__ = type(owner), altered
+        assert_close(step(layer, series), doubled)
+        owner.__class__ = stock
+    projection.forward = lambda x: 2 * nn.Linear.forward(projection, x)
     assert_close(step(layer, series), doubled)
+
+
+@on_targets(CPU)
+def test_a_compiled_layer_is_fused_too(target, launches):
+    layer, series = make_layer(counts=True), make_series()
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    assert_close(step(layer, series, compiled), step(layer, series))
+    assert {name for name, _ in launches} == {"encode", "encode_backward"}
 
 
 @on_targets(CPU)

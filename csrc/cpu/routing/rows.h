@@ -25,7 +25,7 @@ inline __attribute__((always_inline)) void prefetch_ahead(In slots, int64_t toke
   const int64_t first = token * k + kRowsAhead, end = std::min(first + k, slots.size[0] * k);
   for (int64_t choice = first; choice < end; ++choice) {
     const int64_t row = slots.as<int64_t>()[choice];
-    if (!within(row, rows.size[0])) continue;
+    if (bytes == 0 || !within(row, rows.size[0])) continue;
     for (int64_t byte = 0; byte < std::min(bytes + 63, kMostBytes); byte += 64)
       __builtin_prefetch(rows.as<char>() + row * bytes + std::min(byte, bytes - 1), kForWriting);
   }
