@@ -120,14 +120,19 @@ void parallel_tasks(int64_t tasks, Body&& body) {
   parallel_tasks(tasks, [] { return 0; }, [&](int64_t task, int) { body(task); });
 }
 
-// Runs body(i) for each i in [0, count), in runs long enough to be worth a thread's while.
+// Runs body(i, scratch) for each i in [0, count), in runs long enough to be worth a thread's while.
 // `cost` is about how many elements one call touches.
+template <class MakeScratch, class Body>
+void parallel_for(int64_t count, int64_t cost, MakeScratch&& make_scratch, Body&& body) {
+  const int64_t run = ceil_div(1 << 15, std::max<int64_t>(cost, 1));
+  parallel_tasks(ceil_div(count, run), make_scratch, [&](int64_t task, auto& scratch) {
+    for (int64_t i = task * run, end = std::min(count, i + run); i < end; ++i) body(i, scratch);
+  });
+}
+
 template <class Body>
 void parallel_for(int64_t count, int64_t cost, Body&& body) {
-  const int64_t run = ceil_div(1 << 15, std::max<int64_t>(cost, 1));
-  parallel_tasks(ceil_div(count, run), [&](int64_t task) {
-    for (int64_t i = task * run, end = std::min(count, i + run); i < end; ++i) body(i);
-  });
+  parallel_for(count, cost, [] { return 0; }, [&](int64_t i, int) { body(i); });
 }
 
 }  // namespace fk::FK_ISA

@@ -81,6 +81,15 @@ def test_a_tiny_mixture_stays_exact(device):
     assert_matches_reference(fk.combine_log_mixture, y=y, weights=weights, plan=plan)
 
 
+@pytest.mark.parametrize("spread", [4, 12, 60])
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e25])
+def test_mixtures_large_and_small_in_one_row(device, spread, scale):
+    plan = random_plan(30, 3, device=device)
+    y = (spread * randn(plan.num_rows, 70, device=device)).detach().requires_grad_()
+    weights = (scale * (0.1 + torch.rand(30, 3, device=device))).requires_grad_()
+    assert_matches_reference(fk.combine_log_mixture, y=y, weights=weights, plan=plan)
+
+
 def test_a_weight_of_zero_counts_as_dropped_in_the_log_mixture(device):
     plan = fk.route(torch.tensor([[0, 1], [0, 1]], device=device), 2)
     y = randn(4, 6, device=device)
