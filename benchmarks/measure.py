@@ -54,8 +54,9 @@ class Runner:
 
         A very slow call gives all three in one run.
         """
-        # Some compile or capture only on a later call, and `.grad` is first added to on the second.
-        for _ in range(4 if self.on_gpu else "compiled" in self.contender.name or self.accumulate):
+        # The first calls may compile or capture, and `.grad` is first added to by the second.
+        may_compile = "compiled" in self.contender.name or self.contender.name == "fused"
+        for _ in range(4 if self.on_gpu else may_compile or self.accumulate):
             self()
         start = time.perf_counter()
         self.peak, result = self.peak_bytes()

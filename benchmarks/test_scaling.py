@@ -21,7 +21,7 @@ GROWTH = {
 @pytest.mark.parametrize("name", GROWTH, ids=lambda name: name.replace(", ", "-"))
 def test_scaling(name, request):
     build, shape, axis = GROWTH[name]
-    costs = []
+    runners = []
     for factor in (1, 10):
         torch.manual_seed(0)
         grown = (*shape[:axis], shape[axis] * factor, *shape[axis + 1 :])
@@ -29,10 +29,12 @@ def test_scaling(name, request):
         outputs, grads = runner()
         assert all(x.isfinite().all() for x in (*outputs, *grads))
         del outputs, grads
-        for _ in range(4):
+        runners.append(runner)
+    for runner in runners * 3:  # in turns, since the machine's speed drifts
+        for _ in range(3):
             runner.sample()
-        costs.append((runner.gpu_seconds() or runner.seconds, runner.peak_bytes()[0]))
-    (time, memory), (grown_time, grown_memory) = costs
+    time, grown_time = (runner.gpu_seconds() or runner.seconds for runner in runners)
+    memory, grown_memory = (runner.peak_bytes()[0] for runner in runners)
     request.config.growth[name] = {
         "from": shape[axis],
         "time": round(grown_time / time, 1),

@@ -107,22 +107,11 @@ def _model_case(model, runner, dtype, device):
     for name, parts in formulations(dtype, device).items():
         rivals.append(contender(name, plain_model(model, *parts), name != "grouped"))
         if parts[2] != "published":
-            compiled = plain_model(model, *parts)
-            rivals.append(
-                contender(
-                    f"{name}, compiled", _compiled_after_first_call(compiled), name != "grouped"
-                )
-            )
+            plain = plain_model(model, *parts)
+            rivals.append(contender(f"{name}, compiled", plain, name != "grouped"))
+            rivals[-1].forward()  # finds the capacity, which waits for the device
+            plain.compile(dynamic=False)
     return Case(contender("fused", model), distrust_ratios(rivals, dtype), tolerance=1e-3)
-
-
-def _compiled_after_first_call(model):
-    def compile_once(*_):
-        hook.remove()
-        model.compile(dynamic=False)
-
-    hook = model.register_forward_hook(compile_once)
-    return model
 
 
 def _icu_model(shape, device):
