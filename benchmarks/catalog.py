@@ -72,6 +72,11 @@ def named_workloads():
         step._replace(subject="training step under torch.compile", build=layers.compiled_step),
         *(entry for entries in by_subject for entry in entries[1:]),
         *(_forward_alone(entry) for entry in firsts),
+        step._replace(
+            subject="one prediction under torch.compile",
+            build=layers.compiled_prediction,
+            direction=FORWARD,
+        ),
         *(entry._replace(dtype=t) for t in DTYPES if t != MAIN_DTYPE for entry in firsts),
     ]
 

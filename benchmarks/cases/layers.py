@@ -93,9 +93,16 @@ def graphed_step(shape, dtype, device):
     return case
 
 
-def prediction(shape, dtype, device):
+def prediction(shape, dtype, device, compiled=False):
     model, _, inputs = _icu_model((1, shape[1]), device)
-    return _model_case(model.eval(), lambda model: lambda: model(inputs)[0], dtype, device)
+    case = _model_case(model.eval(), lambda model: lambda: model(inputs)[0], dtype, device)
+    if compiled:
+        model.compile(dynamic=False)
+    return case
+
+
+def compiled_prediction(shape, dtype, device):
+    return prediction(shape, dtype, device, compiled=True)
 
 
 def _model_case(model, runner, dtype, device):
