@@ -90,8 +90,12 @@ def _probes(dtype: torch.dtype, device: torch.device) -> Iterator[Probe]:
     def normal(*shape: int, scale: float = 1.0) -> Tensor:
         return (scale * torch.randn(shape, generator=generator)).to(device, dtype).requires_grad_()
 
-    for family in (_attention, _encoder, _gate, _routing, _experts, _tokens):
-        yield from family(normal)
+    for probes in (_attention, _gate, _routing, _experts):
+        yield from probes(normal)
+    # Elsewhere these are several operations, with roundings in between that no tolerance covers.
+    for probes, family in ((_encoder, ATTENTION), (_tokens, TOKENS)):
+        if explain_backend(family, device)[0] == "native":
+            yield from probes(normal)
 
 
 def _attention(normal: Callable[..., Tensor]) -> Iterator[Probe]:

@@ -103,12 +103,10 @@ class MissingModalities(nn.Module):
         return f"{list(self.modalities)}, width={self.width}, {options}"
 
     def _loss(self) -> Tensor:
-        embeddings = self.embeddings
+        embeddings, dtype = self.embeddings, sum_dtype(self.embeddings)
         if self.penalty == 0:
-            return embeddings.new_zeros((), dtype=sum_dtype(embeddings))
-        return embeddings.to(sum_dtype(embeddings)).square().sum() * (
-            self.penalty / len(self.modalities)
-        )
+            return embeddings.new_zeros((), dtype=dtype)
+        return embeddings.to(dtype).square().sum() * (self.penalty / len(self.modalities))
 
     def _first(self, encodings: Named) -> Tensor:
         return [encodings[name] for name in self.modalities if name in encodings][0]  # noqa: RUF015

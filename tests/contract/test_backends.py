@@ -88,7 +88,7 @@ def test_check_passes_and_names_the_backends(capsys):
     assert check.run("cpu") == 0
     report = capsys.readouterr().out
     assert report.count("C++ kernels serve CPU tensors") == 5
-    assert "FAIL" not in report
+    assert "MultiTimeAttention" in report and "FAIL" not in report
 
 
 def test_check_fails_on_a_slightly_wrong_gradient(monkeypatch, capsys):

@@ -96,7 +96,7 @@ def combine(y: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
 def combine_log_mixture(y: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
     """The log of the weighted sum of softmax(y) over each token's rows, as float32 [T, D].
 
-    Small mixtures are formed in log space, so it stays exact however small. Weights must not
+    It stays exact however small the mixture is, by working in log space there. Weights must not
     be negative. A choice of weight 0 counts as dropped, and a token left with none gives 0.
     """
     check_rows("y", y, plan)
