@@ -26,6 +26,12 @@ class Dropout {
            threshold_;
   }
 
+  // What those columns are multiplied by.
+  FK_INLINE Vec factor(uint32_t row_key, int64_t first_column) const {
+    if (!active) return splat(1);
+    return keep(row_key, first_column) ? splat(scale) : Vec{};
+  }
+
   const bool active;
   const float scale;  // for what is kept
 

@@ -9,7 +9,7 @@ namespace fk::FK_ISA {
 class Gradient {
  public:
   // With no `parts`, tasks write straight into `out`. Otherwise each element is written once in
-  // each float32 part, and finish() adds the parts up.
+  // each float32 part, and finish() adds the parts up, into `out` and into part 0.
   Gradient(Out out, int64_t parts)
       : needed(out.numel() > 0),
         out_(out),

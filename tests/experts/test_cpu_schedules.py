@@ -12,6 +12,7 @@ from tests.experts.cases import (
     ffn_inputs,
     linear_inputs,
     plan_with_counts,
+    random_plan,
     results,
 )
 from tests.support.compare import assert_matches_reference
@@ -23,6 +24,7 @@ PROBLEMS = {
     "fused, several blocks in a segment": ([280] * 13, 70, 20, 75),
     "fused, several tiles of hidden units": ([140] + [130] * 13, 5, 270, 9),
     "fused, saved pre-activations": ([20, 3] * 12, 260, 70, 5),
+    "fused, in waves": ([50_000, 0, 52_001, 3], 5, 9, 6),
     "staged, recomputed": ([600, 0, 21], 70, 550, 33),
     "staged, an expert in several segments": ([1100, 40], 530, 17, 530),
     "staged, a tall block": ([400], 260, 530, 250),
@@ -63,7 +65,9 @@ def test_the_number_of_threads_changes_no_bit(target, set_threads, problem, dtyp
 
 
 @on_targets(CPU)
-@pytest.mark.parametrize("problem", ["fused, saved pre-activations", "staged, recomputed"])
+@pytest.mark.parametrize(
+    "problem", ["fused, saved pre-activations", "fused, in waves", "staged, recomputed"]
+)
 @pytest.mark.parametrize("wanted", ["x", "weights", *PARAMETERS])
 def test_one_gradient_alone(target, problem, wanted):
     inputs = inputs_for(problem, torch.bfloat16)
@@ -71,6 +75,31 @@ def test_one_gradient_alone(target, problem, wanted):
     for name in ("x", "weights", *PARAMETERS):
         inputs[name].requires_grad_(name == wanted)
     assert_same_bits(results(fk.expert_ffn, inputs)[wanted], expected)
+
+
+@on_targets(CPU)
+@pytest.mark.parametrize("padded", [False, True])
+def test_waves_of_tokens_that_queue_out_of_order(target, padded):
+    tokens = 40_001
+    queueing = {"priority": torch.rand(tokens), "fallback": torch.randint(5, (tokens, 1))}
+    plan = random_plan("cpu", tokens, 5, 3, capacity=22_000, padded=padded, **queueing)
+    assert_matches_reference(fk.expert_ffn, **ffn_inputs(plan, 3, 5, 4), dropout_p=0.2)
+
+
+@on_targets(CPU)
+def test_waves_with_saved_preactivations_and_one_without_rows(target):
+    indices = torch.randint(3, (12_000, 12))
+    indices[:6_000] = -1
+    inputs = ffn_inputs(fk.route(indices, 3), 257, 3, 2)
+    assert_matches_reference(fk.expert_ffn, **inputs, dropout_p=0.2)
+
+
+@on_targets(CPU)
+def test_a_long_plan_that_repeats_a_choice_is_refused(target):
+    inputs = ffn_inputs(plan_with_counts("cpu", [70_000]), 1, 1, 1)
+    inputs["plan"].choices.zero_()
+    with pytest.raises(ValueError, match="plan must have no choice in two rows"):
+        fk.expert_ffn(**inputs)
 
 
 @on_targets(CPU)

@@ -1,41 +1,14 @@
 // MultiTimeAttention in one call, made of the attention kernels and the experts' products.
 #include <cmath>
-#include <initializer_list>
 
 #include "cpu/attention/kernels.h"
 #include "cpu/blocks.h"
 #include "cpu/experts/kernels.h"
 #include "cpu/matrix.h"
+#include "cpu/temporary.h"
 
 namespace fk::FK_ISA {
 namespace {
-
-using Sizes = std::initializer_list<int64_t>;
-
-// The same memory in another contiguous shape. None stays None.
-Output shaped(In tensor, Sizes sizes) {
-  Output view{{tensor.data, tensor.dtype, int(sizes.size())}};
-  if (!tensor) return {};
-  std::copy(sizes.begin(), sizes.end(), view.size);
-  for (int64_t axis = view.rank - 1, step = 1; axis >= 0; step *= view.size[axis--])
-    view.stride[axis] = step;
-  return view;
-}
-
-class Temporary {
- public:
-  Temporary(Sizes sizes, DType dtype = DType::kFloat32)
-      : tensor_(shaped({nullptr, dtype}, sizes)),
-        memory_(tensor_.numel() * tensor_.element_bytes()) {
-    tensor_.data = memory_.data();
-  }
-  operator Out() const { return tensor_; }
-  float* data() const { return tensor_.as<float>(); }
-
- private:
-  Output tensor_;
-  Buffer<char> memory_;
-};
 
 // A Linear layer on some rows, as a pool of one expert.
 class Linear {

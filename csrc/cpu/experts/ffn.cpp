@@ -1,7 +1,6 @@
 #include "cpu/experts/ffn.h"
 
 #include "cpu/experts/multiply.h"
-#include "routing.h"
 
 namespace fk::FK_ISA::experts {
 namespace {
@@ -17,23 +16,18 @@ int64_t units_in_tile(const Layout& layout, int64_t hidden) {
   return std::clamp<int64_t>(hidden, 1, even_part(hidden, widest, kUnitGroup));
 }
 
-// What dropout multiplies these columns of a row by.
-FK_INLINE Vec dropout_factor(const Dropout& dropout, uint32_t row_key, int64_t first_column) {
-  if (!dropout.active) return splat(1);
-  return dropout.keep(row_key, first_column) ? splat(dropout.scale) : Vec{};
-}
-
 }  // namespace
 
-Ffn::Ffn(In x, In weights, In w1, In b1, In w2, In slots, In counts, In offsets, In choices,
-         In seed, double dropout_p, const std::string& activation_name, DType dtype)
-    : w1(w1),
+Ffn::Ffn(const Wave& wave, In x, In weights, In w1, In b1, In w2, In seed, double dropout_p,
+         const std::string& activation_name, DType dtype)
+    : wave(wave),
+      w1(w1),
       b1(b1),
       w2(w2),
       dtype(dtype),
       activation(activation_named(activation_name)),
       dropout(seed, dropout_p),
-      layout(counts, offsets, choices.size[0], block_rows(w2, x.size[1])),
+      layout(wave.plan.counts, wave.plan.offsets, wave.plan.rows(), block_rows(w2, x.size[1])),
       width(x.size[1]),
       hidden(w2.size[2]),
       out_width(w2.size[1]),
@@ -41,23 +35,20 @@ Ffn::Ffn(In x, In weights, In w1, In b1, In w2, In slots, In counts, In offsets,
       tile_units(units_in_tile(layout, hidden)),
       tokens(layout.rows),
       row_weights(layout.rows) {
-  if (choices.dtype != DType::kInt64 || slots.dtype != DType::kInt64)
-    throw std::invalid_argument("plan must have int64 slots and choices");
-  const int64_t all_choices = slots.numel(), k = slots.size[1];
+  const int64_t k = wave.plan.slots.size[1];
+  const float* const own_weights = wave.part_of(weights).as<float>();
   parallel_for(layout.blocks.size(), 4 * layout.tallest, [&](int64_t block) {
     const Range rows = layout.blocks[block].rows;
     for (int64_t row = rows.first; row < rows.end(); ++row) {
-      const int64_t choice = choices.as<int64_t>()[row];
-      if (!within(choice, all_choices))
-        throw std::invalid_argument("plan must have a choice in every row that an expert owns");
+      const int64_t choice = wave.plan.choice_in(row);
       tokens[row] = choice / k;
-      row_weights[row] = weights.as<float>()[choice];
+      row_weights[row] = own_weights[choice];
     }
   });
 }
 
 Matrix Ffn::gathered(In by_token) const {
-  Matrix matrix = matrix_of(by_token);
+  Matrix matrix = matrix_of(wave.part_of(by_token));
   matrix.rows = layout.rows;
   matrix.index = tokens.data();
   return matrix;
@@ -113,10 +104,10 @@ void HiddenTile::activate() {
     for (int64_t i = 0; i < block_.rows.count; ++i) {
       float* const z = preactivations(0).row(i);
       const float* const second = gated ? preactivations(1).row(i) : nullptr;
-      const uint32_t key = dropout.row_key(block_.rows.first + i);
+      const uint32_t key = dropout.row_key(ffn_.wave.whole_row(block_.rows.first + i));
       for (int64_t j = 0; j < units.count; j += kLanes) {
         const int64_t n = units.count - j;
-        Vec value = function(load(z + j, n)).value * dropout_factor(dropout, key, units.first + j);
+        Vec value = function(load(z + j, n)).value * dropout.factor(key, units.first + j);
         if (gated) value *= load(second + j, n);
         store(z + j, value);
       }
@@ -135,12 +126,12 @@ void HiddenTile::differentiate(const Matrix& grad, const Matrix& group_sums) {
       float *const z = preactivations(0).row(i), *const h = hidden().row(i);
       float* const second = gated ? preactivations(1).row(i) : nullptr;
       float* const sums = group_sums.row(i) + units.first / kUnitGroup;
-      const uint32_t key = dropout.row_key(block_.rows.first + i);
+      const uint32_t key = dropout.row_key(ffn_.wave.whole_row(block_.rows.first + i));
       const float row_weight = ffn_.row_weights[block_.rows.first + i];
       Vec sum{};
       for (int64_t j = 0; j < units.count; j += kLanes) {
         const int64_t n = units.count - j;
-        const Vec factor = dropout_factor(dropout, key, units.first + j), incoming = load(h + j, n);
+        const Vec factor = dropout.factor(key, units.first + j), incoming = load(h + j, n);
         const Vec scaled = incoming * factor * row_weight;
         auto [value, slope] = function(load(z + j, n));
         if (gated) {

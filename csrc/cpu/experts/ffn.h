@@ -7,18 +7,22 @@
 
 #include "cpu/dropout.h"
 #include "cpu/experts/activation.h"
-#include "cpu/experts/layout.h"
+#include "cpu/experts/waves.h"
 
 namespace fk::FK_ISA::experts {
 
 // The gradient of a routing weight is added up from sums over this many hidden units.
 constexpr int64_t kUnitGroup = 64;
 
-struct Ffn {
-  Ffn(In x, In weights, In w1, In b1, In w2, In slots, In counts, In offsets, In choices, In seed,
-      double dropout_p, const std::string& activation, DType dtype);
+// At this length a segment's partial sums are smaller than its hidden layer would be.
+inline int64_t shortest_segment(In w1, In w2) { return 2 * (w1.size[2] + w2.size[1]); }
 
-  // A matrix with a row for each token, as one with a row for each of the plan's.
+// One wave of a call.
+struct Ffn {
+  Ffn(const Wave& wave, In x, In weights, In w1, In b1, In w2, In seed, double dropout_p,
+      const std::string& activation, DType dtype);
+
+  // A matrix with a row for each token, as one with a row for each of the wave's.
   Matrix gathered(In by_token) const;
 
   // The rows of w1 behind these hidden units: with a gated activation, half 1 follows half 0.
@@ -29,6 +33,7 @@ struct Ffn {
   // Whether to fuse a pass whose longest task would have this many rows.
   bool fuses(int64_t most_rows) const;
 
+  const Wave& wave;
   In w1, b1, w2;
   const DType dtype;
   const Activation activation;

@@ -4,6 +4,7 @@
 #include "cpu/experts/ffn.h"
 #include "cpu/experts/grouped.h"
 #include "cpu/experts/kernels.h"
+#include "cpu/gradient.h"
 #include "cpu/routing/kernels.h"
 
 namespace fk::FK_ISA::experts {
@@ -11,14 +12,17 @@ namespace {
 
 struct Backward {
   const Ffn& ffn;
-  In b2, slots, choices;
+  In b2;
   const Matrix grad, x, saved;  // by row; `saved` is absent if nothing was kept
-  Out x_grad, weights_grad, w1_grad, b1_grad, w2_grad, b2_grad;
+  const Matrix rows_grad;       // that of x, by row
+  const Output weights_grad, w1_grad, b1_grad, w2_grad, b2_grad;
+
+  bool wants_x() const { return rows_grad.rows > 0; }
 
   int64_t unit_groups() const { return ceil_div(ffn.hidden, kUnitGroup); }
 
   bool wants_below_w2() const {
-    return x_grad.numel() + weights_grad.numel() + w1_grad.numel() + b1_grad.numel() > 0;
+    return wants_x() || weights_grad.numel() + w1_grad.numel() + b1_grad.numel() > 0;
   }
 
   void hidden_units(HiddenTile& tile, const Block& block, Range units, const Matrix& x_rows,
@@ -38,23 +42,18 @@ struct Backward {
       const float* const sums = group_sums.row(i);
       float total = std::accumulate(sums, sums + group_sums.columns, 0.f);
       if (b2) total += dot(grad_rows.rows_in({i, 1}), bias_of(b2, block.expert));
-      weights_grad.as<float>()[choices.as<int64_t>()[block.rows.first + i]] = total;
+      weights_grad.as<float>()[ffn.wave.plan.choice_in(block.rows.first + i)] = total;
     }
-  }
-
-  Temporary make_rows_grad() const {
-    return {x_grad.dtype, x_grad.numel() > 0 ? ffn.layout.rows : 0, ffn.width};
   }
 
   void fused(const std::vector<Segment>& segments) const;
   void staged() const;
+  void run() const;
 };
 
 void Backward::fused(const std::vector<Segment>& segments) const {
   const ExpertSums w1_sums(w1_grad, segments), b1_sums(b1_grad, segments);
   const ExpertSums w2_sums(w2_grad, segments), b2_sums(b2_grad, segments);
-  const Temporary rows_grad = make_rows_grad();
-  const bool wants_x = x_grad.numel() > 0;
 
   struct Scratch {
     HiddenTile tile;
@@ -94,7 +93,7 @@ void Backward::fused(const std::vector<Segment>& segments) const {
       const Matrix x_rows = scratch.x.shaped(block.rows.count, ffn.width);
       const Matrix grad_rows = scratch.grad.shaped(block.rows.count, ffn.out_width);
       const Result x_total{scratch.x_grad.shaped(block.rows.count, ffn.width), false,
-                           wants_x ? rows_grad.matrix().rows_in(block.rows) : Matrix{}};
+                           wants_x() ? rows_grad.rows_in(block.rows) : Matrix{}};
       const Matrix group_sums = scratch.group_sums.shaped(block.rows.count, unit_groups());
       copy(x.rows_in(block.rows), x_rows);
       copy(grad.rows_in(block.rows), grad_rows);
@@ -110,7 +109,7 @@ void Backward::fused(const std::vector<Segment>& segments) const {
           if (b1_sums) add_rows(z_grad, nullptr, b1_sums.of_segment(number).row(0) + own.first);
           if (w1_sums)
             multiply(Product::kWeightGrad, z_grad, x_rows, w1_term.rows_in(own), ffn.dtype);
-          if (wants_x)
+          if (wants_x())
             multiply(Product::kInputGrad, z_grad, matrix_of(ffn.w1, block.expert).rows_in(own),
                      x_total.for_term(own, ffn.halves * ffn.hidden), ffn.dtype);
         }
@@ -123,40 +122,45 @@ void Backward::fused(const std::vector<Segment>& segments) const {
   });
 
   for (const ExpertSums* sums : {&w1_sums, &b1_sums, &w2_sums, &b2_sums}) sums->finish();
-  if (wants_x) sum_choices(rows_grad.tensor, {}, slots, x_grad);
 }
 
 void Backward::staged() const {
   const Layout& layout = ffn.layout;
-  const Temporary z_grad(ffn.dtype, layout.rows, ffn.halves * ffn.hidden);
-  {  // The hidden layer is freed before the rows' gradient is allocated.
-    const Temporary hidden(ffn.dtype, layout.rows, ffn.hidden);
-    const Temporary group_sums(DType::kFloat32, layout.rows, unit_groups());
+  const Temporary z_grad({layout.rows, ffn.halves * ffn.hidden}, ffn.dtype);
+  {  // The hidden layer is freed before the rows' gradient is touched.
+    const Temporary hidden({layout.rows, ffn.hidden}, ffn.dtype);
+    const Temporary group_sums({layout.rows, unit_groups()});
     const std::vector<Piece> pieces = share_out(layout.blocks, ffn.hidden, 2 * kUnitGroup);
     const auto make_tile = [&] { return HiddenTile(ffn, true); };
     parallel_tasks(pieces.size(), make_tile, [&](int64_t task, HiddenTile& tile) {
       const Block& block = layout.blocks[pieces[task].owner];
       for_each_part(pieces[task].columns, ffn.tile_units, [&](Range units) {
         hidden_units(tile, block, units, x.rows_in(block.rows), grad.rows_in(block.rows),
-                     group_sums.matrix().rows_in(block.rows));
-        tile.save(z_grad.matrix());
+                     matrix_of(group_sums).rows_in(block.rows));
+        tile.save(matrix_of(z_grad));
         if (w2_grad.numel() > 0)
-          copy(tile.hidden(), hidden.matrix().rows_in(block.rows).columns_in(units));
+          copy(tile.hidden(), matrix_of(hidden).rows_in(block.rows).columns_in(units));
       });
     });
     parallel_for(layout.blocks.size(), layout.tallest * ffn.out_width, [&](int64_t i) {
       const Block& block = layout.blocks[i];
-      finish_weights_grad(block, grad.rows_in(block.rows), group_sums.matrix().rows_in(block.rows));
+      finish_weights_grad(block, grad.rows_in(block.rows),
+                          matrix_of(group_sums).rows_in(block.rows));
     });
-    sum_gradients(layout, grad, hidden.matrix(), ffn.row_weights.data(), w2_grad, b2_grad,
+    sum_gradients(layout, grad, matrix_of(hidden), ffn.row_weights.data(), w2_grad, b2_grad,
                   ffn.dtype);
   }
-  sum_gradients(layout, z_grad.matrix(), x, nullptr, w1_grad, b1_grad, ffn.dtype);
-  if (x_grad.numel() == 0) return;
-  const Temporary rows_grad = make_rows_grad();
-  multiply_rows(layout, Product::kInputGrad, z_grad.matrix(), ffn.w1, {}, rows_grad.matrix(),
-                ffn.dtype);
-  sum_choices(rows_grad.tensor, {}, slots, x_grad);
+  sum_gradients(layout, matrix_of(z_grad), x, nullptr, w1_grad, b1_grad, ffn.dtype);
+  if (wants_x())
+    multiply_rows(layout, Product::kInputGrad, matrix_of(z_grad), ffn.w1, {}, rows_grad, ffn.dtype);
+}
+
+void Backward::run() const {
+  std::fill_n(weights_grad.as<float>(), weights_grad.numel(), 0.f);  // for the dropped choices
+  const std::vector<Segment> segments = ffn.layout.segments(shortest_segment(ffn.w1, ffn.w2));
+  int64_t most_rows = 0;
+  for (const Segment& segment : segments) most_rows = std::max(most_rows, segment.rows.count);
+  ffn.fuses(most_rows) ? fused(segments) : staged();
 }
 
 }  // namespace
@@ -171,18 +175,33 @@ void ffn_backward(In grad, In x, In weights, In w1, In b1, In w2, In b2, In slot
                   In offsets, In choices, In seed, In preactivations, double dropout_p,
                   const std::string& activation, Implied, Out x_grad, Out weights_grad, Out w1_grad,
                   Out b1_grad, Out w2_grad, Out b2_grad) {
-  const Ffn ffn(x, weights, w1, b1, w2, slots, counts, offsets, choices, seed, dropout_p,
-                activation, grad.dtype);
-  const Matrix grad_rows = ffn.gathered(grad), x_rows = ffn.gathered(x),
-               saved = matrix_of(preactivations);
-  const Backward pass{ffn,    b2,           slots,   choices, grad_rows, x_rows, saved,
-                      x_grad, weights_grad, w1_grad, b1_grad, w2_grad,   b2_grad};
-  std::fill_n(weights_grad.as<float>(), weights_grad.numel(), 0.f);  // for the dropped choices
-  // At this length a segment's partial sums are smaller than its hidden layer would be.
-  const std::vector<Segment> segments = ffn.layout.segments(2 * (ffn.width + ffn.out_width));
-  int64_t most_rows = 0;
-  for (const Segment& segment : segments) most_rows = std::max(most_rows, segment.rows.count);
-  ffn.fuses(most_rows) ? pass.fused(segments) : pass.staged();
+  const Waves waves({slots, counts, offsets, choices}, shortest_segment(w1, w2));
+  const bool wants_x = x_grad.numel() > 0;
+  const Temporary rows_grad({wants_x ? waves.most_rows() : 0, x.size[1]}, x_grad.dtype);
+  // The first wave's sums go to part 0, to which each later wave's part 1 is added.
+  const int64_t parts = waves.count() > 1 ? 2 : 0;
+  const Gradient sums[] = {{w1_grad, parts}, {b1_grad, parts}, {w2_grad, parts}, {b2_grad, parts}};
+  for (int64_t number = 0; number < waves.count(); ++number) {
+    const Wave wave = waves[number];
+    const Ffn ffn(wave, x, weights, w1, b1, w2, seed, dropout_p, activation, grad.dtype);
+    const auto part = [&](int i) { return Output{sums[i].part(number > 0)}; };
+    const Matrix saved = wave.rows_of(matrix_of(preactivations));
+    const Backward pass{ffn,
+                        b2,
+                        ffn.gathered(grad),
+                        ffn.gathered(x),
+                        saved,
+                        matrix_of(rows_grad),
+                        wave.part_of(weights_grad),
+                        part(0),
+                        part(1),
+                        part(2),
+                        part(3)};
+    pass.run();
+    if (wants_x) sum_choices(rows_grad, {}, wave.plan.slots, wave.part_of(x_grad));
+    if (number > 0)
+      for (const Gradient& sum : sums) sum.finish();
+  }
 }
 
 }  // namespace fk::FK_ISA

@@ -43,17 +43,17 @@ struct Forward {
   }
 
   void staged() const {
-    const Temporary hidden(ffn.dtype, ffn.layout.rows, ffn.hidden);
+    const Temporary hidden({ffn.layout.rows, ffn.hidden}, ffn.dtype);
     const std::vector<Piece> pieces = share_out(ffn.layout.blocks, ffn.hidden, kUnitGroup);
     const auto make_tile = [&] { return HiddenTile(ffn, false); };
     parallel_tasks(pieces.size(), make_tile, [&](int64_t task, HiddenTile& tile) {
       const Block& block = ffn.layout.blocks[pieces[task].owner];
       for_each_part(pieces[task].columns, ffn.tile_units, [&](Range units) {
         hidden_units(tile, block, units, x.rows_in(block.rows));
-        copy(tile.hidden(), hidden.matrix().rows_in(block.rows).columns_in(units));
+        copy(tile.hidden(), matrix_of(hidden).rows_in(block.rows).columns_in(units));
       });
     });
-    multiply_rows(ffn.layout, Product::kOutput, hidden.matrix(), ffn.w2, b2, y, ffn.dtype);
+    multiply_rows(ffn.layout, Product::kOutput, matrix_of(hidden), ffn.w2, b2, y, ffn.dtype);
   }
 };
 
@@ -68,13 +68,17 @@ using namespace experts;
 void ffn_forward(In x, In weights, In w1, In b1, In w2, In b2, In slots, In counts, In offsets,
                  In choices, In seed, double dropout_p, const std::string& activation, Implied,
                  Implied, Out out, Out preactivations) {
-  const Ffn ffn(x, weights, w1, b1, w2, slots, counts, offsets, choices, seed, dropout_p,
-                activation, out.dtype);
-  const Temporary y(out.dtype, ffn.layout.rows, ffn.out_width);
-  const Forward pass{ffn, b2, ffn.gathered(x), matrix_of(preactivations), y.matrix()};
-  ffn.fuses(ffn.layout.tallest) ? pass.fused() : pass.staged();
-  if (pass.saved.rows > 0) ffn.layout.zero_unused(pass.saved);
-  sum_choices(y.tensor, weights, slots, out);
+  const Waves waves({slots, counts, offsets, choices}, shortest_segment(w1, w2));
+  const Temporary y({waves.most_rows(), out.size[1]}, out.dtype);
+  const Matrix saved = matrix_of(preactivations);
+  for (int64_t number = 0; number < waves.count(); ++number) {
+    const Wave wave = waves[number];
+    const Ffn ffn(wave, x, weights, w1, b1, w2, seed, dropout_p, activation, out.dtype);
+    const Forward pass{ffn, b2, ffn.gathered(x), wave.rows_of(saved), matrix_of(y)};
+    ffn.fuses(ffn.layout.tallest) ? pass.fused() : pass.staged();
+    sum_choices(y, wave.part_of(weights), wave.plan.slots, wave.part_of(out));
+  }
+  if (saved.rows > 0) waves.whole.zero_unused(saved);
 }
 
 }  // namespace fk::FK_ISA

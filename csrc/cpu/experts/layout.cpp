@@ -24,7 +24,6 @@ Layout::Layout(In counts, In offsets, int64_t rows, int64_t block_rows) : rows(r
 }
 
 std::vector<Segment> Layout::segments(int64_t shortest) const {
-  constexpr int64_t kSegmentsWanted = 64;
   const int64_t length = std::max({shortest, used_rows / kSegmentsWanted, kShortBlock});
   std::vector<Segment> found;
   for (int64_t first = 0, end = 0; first < int64_t(blocks.size()); first = end) {

@@ -13,6 +13,8 @@ constexpr int64_t kShortBlock = 264, kTallBlock = 528;
 // Reading a weight takes about as long as multiplying this many rows by it.
 constexpr int64_t kTrafficInRows = 16;
 
+constexpr int64_t kSegmentsWanted = 64;
+
 // Rows of one expert that go through a product together.
 struct Block {
   int64_t expert;

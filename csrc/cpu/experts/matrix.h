@@ -97,23 +97,6 @@ class Tile {
   Buffer<float> memory_;
 };
 
-// A temporary [rows, columns] tensor that all threads share.
-class Temporary {
- public:
-  Temporary(DType dtype, int64_t rows, int64_t columns)
-      : tensor{nullptr, dtype, 2, {rows, columns}, {columns, 1}},
-        memory_(rows * columns * tensor.element_bytes()) {
-    tensor.data = memory_.data();
-  }
-
-  Matrix matrix() const { return matrix_of(tensor); }
-
-  Tensor tensor;
-
- private:
-  Buffer<char> memory_;
-};
-
 void copy(const Matrix& from, const Matrix& to);
 
 // Of two single rows.
