@@ -105,9 +105,10 @@ class Backward {
   }
 
   void differentiate(const Slice& grad, const Outlet& outlet) {
-    if (sample_.dense)
+    if (sample_.form == Form::kDense)
       through_dense(grad, outlet);
-    else if (masked_.worthwhile() && masked_.average(Tile::matrix(tile_.weights()), grad.rows))
+    else if (sample_.form == Form::kProducts &&
+             masked_.average(Tile::matrix(tile_.weights()), grad.rows))
       through_products(grad, outlet);
     else if (p_.dropout.active)
       through_cells<true>(grad, outlet);
@@ -169,7 +170,7 @@ class Backward {
     if (to_.value.needed) {
       cell_grads = cell_grads_.reserve(sample_.observed);
       if (!has_cell_grads_) std::fill_n(cell_grads, sample_.observed, 0.f);
-      if (means_.exist()) means_.differentiate(grads, has_cell_grads_);
+      if (sample_.has_means()) means_.differentiate(grads, has_cell_grads_);
       has_cell_grads_ = true;
     }
     softmax_.divide_by_totals(grads);
@@ -194,8 +195,8 @@ class Backward {
     const Tensor part = to_.value.part(task.heads.index * to_.split.tile_parts + task.tiles.index);
     const Slice to = Slice::of(part, sample_.index * part.stride[0], 1);
     if (has_cell_grads_) softmax_.cells.add_to(cell_grads_.data(), value_grads());
-    if (means_.exist()) write_rows(means_.value_grads(rows_), 1, {p_.keys}, to);
-    write_rows(value_grads(), 1, sample_.live, to, means_.exist());
+    if (sample_.has_means()) write_rows(means_.value_grads(rows_), 1, {p_.keys}, to);
+    write_rows(value_grads(), 1, sample_.live, to, sample_.has_means());
   }
 
   const Problem& p_;
@@ -228,7 +229,7 @@ void attend_backward(In grad, In query, In key, In value, In mask, In seed, In, 
   }
   const Problem problem{query, key, value, mask, {seed, dropout_p}, float(scale), mean};
   const Gradients gradients(problem, query_grad, key_grad, value_grad);
-  problem.with_tile_vectors([&](auto vectors) {
+  with_constant<kQueryVectors>(problem.tile_width / kLanes, [&](auto vectors) {
     parallel_tasks(
         gradients.split.tasks(),
         [&] { return Backward<decltype(vectors)::value>(problem, grad, gradients); },

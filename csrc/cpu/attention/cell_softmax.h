@@ -147,7 +147,7 @@ class CellSoftmax {
 
   template <bool kDropout>
   FK_INLINE IntVec kept(uint32_t key, int v) const {
-    return kDropout ? p_.dropout.keep(key, tile_.first_query + v * kLanes) : ~IntVec{};
+    return kDropout ? tile_.keeps(key, v) : ~IntVec{};
   }
 
   const Problem& p_;

@@ -121,18 +121,17 @@ void embed_series(In times, In query_times, In frequencies, In phases, In, In ma
 
 void embed_series_backward(In key_grad, In query_grad, In times, In query_times, In frequencies,
                            In phases, In live, Out waves_grad) {
-  constexpr int64_t kRun = kSumBlock;
   const Waves waves(frequencies, phases);
-  const int64_t key_runs = ceil_div(times.numel(), kRun), width = 2 * waves.count;
-  const int64_t runs = key_runs + ceil_div(query_times.numel(), kRun);
+  const int64_t key_runs = ceil_div(times.numel(), kSumBlock), width = 2 * waves.count;
+  const int64_t runs = key_runs + ceil_div(query_times.numel(), kSumBlock);
   const Buffer<float> parts(runs * width);
   with_float_type(key_grad.dtype, [&](auto type) {
-    parallel_for(runs, kRun * width, [&](int64_t run) {
+    parallel_for(runs, kSumBlock * width, [&](int64_t run) {
       const bool of_keys = run < key_runs;
       In steps = of_keys ? times : query_times, grad = of_keys ? key_grad : query_grad;
-      const int64_t first = (of_keys ? run : run - key_runs) * kRun;
+      const int64_t first = (of_keys ? run : run - key_runs) * kSumBlock;
       waves.differentiate(steps.as<float>() + first, of_keys ? live.as<bool>() + first : nullptr,
-                          std::min(kRun, steps.numel() - first),
+                          std::min(kSumBlock, steps.numel() - first),
                           grad.as<decltype(type)>() + first * waves.count, &parts[run * width]);
     });
   });

@@ -23,9 +23,10 @@ class Forward {
         for (int64_t tile = task.tiles.first; tile < task.tiles.end; ++tile) {
           tile_.score(keys, queries_.get(b, head, tile), head, tile);
           const Slice to = p_.output_tile(out_, b, head, tile);
-          if (sample_.dense)
+          if (sample_.form == Form::kDense)
             average_dense(to);
-          else if (masked_.worthwhile() && masked_.average(Tile::matrix(tile_.weights()), to.rows))
+          else if (sample_.form == Form::kProducts &&
+                   masked_.average(Tile::matrix(tile_.weights()), to.rows))
             masked_.write(to);
           else if (p_.dropout.active)
             average_cells<true>(to);
@@ -39,10 +40,9 @@ class Forward {
  private:
   void average_dense(const Slice& to) {
     const bool in_place = to.dtype == DType::kFloat32 && to.columns % kLanes == 0;
-    const Matrix result = in_place
-                              ? Matrix{static_cast<float*>(to.data), to.row_stride}
-                              : Matrix{Tile::matrix(Tile::rows(results_, padded(to.columns))).data,
-                                       padded(to.columns)};
+    const int64_t width = padded(to.columns);
+    const Matrix result = in_place ? Matrix{static_cast<float*>(to.data), to.row_stride}
+                                   : Matrix{results_.reserve(to.rows * width), width};
     const int64_t live = sample_.live.count;
     multiply(to.rows, live, to.columns, Tile::matrix(tile_.softmax()).transposed(),
              sample_.values(0, live), result, false);
@@ -54,7 +54,7 @@ class Forward {
     Row* const result = softmax_.template average<kDropout>();
     const float* const centres = sample_.centres();
     for (int64_t c = 0; c < p_.channels; ++c) FK_EACH_VECTOR(v) result[c][v] += centres[c];
-    if (means_.exist()) means_.average(result);
+    if (sample_.has_means()) means_.average(result);
     write_transposed(Tile::matrix(result), p_.dropout.scale, to);
   }
 
@@ -66,8 +66,7 @@ class Forward {
   MaskedProducts masked_{p_, sample_};
   CellSoftmax<kVectors> softmax_{p_, sample_, tile_};
   Means<kVectors> means_{p_, sample_, tile_};
-  Scratch<float> keys_;
-  Scratch<Vec> results_;
+  Scratch<float> keys_, results_;
 };
 
 }  // namespace
@@ -81,7 +80,7 @@ void attend(In query, In key, In value, In mask, In seed, double scale, double d
   if (out.numel() == 0) return;
   const Problem problem{query, key, value, mask, {seed, dropout_p}, float(scale), mean};
   const Split split(problem, problem.batch, problem.heads * problem.tiles);
-  problem.with_tile_vectors([&](auto vectors) {
+  with_constant<kQueryVectors>(problem.tile_width / kLanes, [&](auto vectors) {
     parallel_tasks(
         split.tasks(), [&] { return Forward<decltype(vectors)::value>(problem, out); },
         [&](int64_t task, auto& forward) { forward.run(split.task(task)); });

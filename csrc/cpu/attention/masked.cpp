@@ -2,18 +2,6 @@
 
 namespace fk::FK_ISA::attention {
 
-// The constants are nanoseconds, fitted to forward and backward passes on random shapes.
-bool MaskedProducts::worthwhile() const {
-  const bool has_means = p_.mean && sample_.empty_channels > 0;
-  if (p_.dropout.active || !p_.has_channel_mask() || has_means || !sample_.live.count) return false;
-  const double tiles = p_.heads * p_.tiles, rows = std::min(p_.queries, p_.tile_width);
-  const double vectors = double(sample_.live.count) * width_ / kLanes;  // of all values
-  const double by_cells =
-      20 * vectors +
-      tiles * (14 * p_.channels + sample_.observed * (2.3 + 1.9 * p_.tile_width / kLanes));
-  return vectors * tiles * (13 + 0.5 * rows + 0.7 * p_.tile_width) < by_cells;
-}
-
 // Calls body(first slot, count, [centred values | mask]) for each block of live keys.
 template <class Body>
 void MaskedProducts::for_each_block(Body&& body) {

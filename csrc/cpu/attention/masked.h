@@ -11,8 +11,6 @@ class MaskedProducts {
  public:
   MaskedProducts(const Problem& problem, Sample& sample) : p_(problem), sample_(sample) {}
 
-  bool worthwhile() const;
-
   // Forms the sums for a tile's `weights` [live, tile_width]. Returns false if the cells must be
   // visited instead, because a channel needs a peak of its own.
   bool average(Matrix weights, int64_t queries);

@@ -14,8 +14,6 @@ class Means {
   Means(const Problem& problem, const Sample& sample, const Tile& tile)
       : p_(problem), sample_(sample), tile_(tile) {}
 
-  bool exist() const { return p_.mean && p_.keys > 0 && sample_.empty_channels > 0; }
-
   // Sets these channels of `results` [C].
   void average(Row* results) {
     if (read_for_ != sample_.index) read_values();
@@ -64,8 +62,7 @@ class Means {
   }
 
   FK_INLINE IntVec kept(int64_t key, int64_t c, int v) const {
-    if (!p_.dropout.active) return ~IntVec{};
-    return p_.dropout.keep(tile_.dropout_key(key, c), tile_.first_query + v * kLanes);
+    return p_.dropout.active ? tile_.keeps(tile_.dropout_key(key, c), v) : ~IntVec{};
   }
 
   void read_values() {

@@ -3,6 +3,7 @@
 
 #include "cpu/attention/rows.h"
 #include "cpu/dropout.h"
+#include "cpu/outer_products.h"
 
 namespace fk::FK_ISA::attention {
 
@@ -39,21 +40,6 @@ struct Problem {
   // A tile's rows of the output, or of its gradient.
   Slice output_tile(In tensor, int64_t sample, int64_t head, int64_t tile) const {
     return tile_of(Slice::of(tensor, sample * tensor.stride[0] + head * tensor.stride[2], 1), tile);
-  }
-
-  // Calls body with the tiles' number of vectors, as a constant.
-  template <class Body>
-  void with_tile_vectors(Body&& body) const {
-    switch (tile_width / kLanes) {
-      case 1:
-        return body(std::integral_constant<int, 1>{});
-      case 2:
-        return body(std::integral_constant<int, 2>{});
-      case 3:
-        return body(std::integral_constant<int, 3>{});
-      default:
-        return body(std::integral_constant<int, kQueryVectors>{});
-    }
   }
 };
 

@@ -7,12 +7,25 @@ namespace fk::FK_ISA::attention {
 void Sample::move_to(int64_t sample) {
   if (sample == index) return;
   index = sample;
-  constexpr int64_t kFewestDenseChannels = kLanes / 2;  // the dense form has a channel in each lane
   find_live_keys();
   count_held_ = 0;
   has_centres_ = false;
-  dense = live.count > 0 && observed == live.count * p_.channels && !p_.dropout.active &&
-          p_.channels >= kFewestDenseChannels;
+  form = fastest_form();
+}
+
+Form Sample::fastest_form() const {
+  constexpr int64_t kFewestDenseChannels = kLanes / 2;  // the dense form has a channel in each lane
+  if (p_.dropout.active || live.count == 0) return Form::kCells;
+  if (observed == live.count * p_.channels && p_.channels >= kFewestDenseChannels)
+    return Form::kDense;
+  if (!p_.has_channel_mask() || has_means()) return Form::kCells;
+  // The constants are nanoseconds, fitted to forward and backward passes on random shapes.
+  const double tiles = p_.heads * p_.tiles, rows = std::min(p_.queries, p_.tile_width);
+  const double vectors = double(live.count) * padded(p_.channels) / kLanes;  // of all values
+  const double by_cells =
+      20 * vectors + tiles * (14 * p_.channels + observed * (2.3 + 1.9 * p_.tile_width / kLanes));
+  const double by_products = vectors * tiles * (13 + 0.5 * rows + 0.7 * p_.tile_width);
+  return by_products < by_cells ? Form::kProducts : Form::kCells;
 }
 
 void Sample::find_live_keys() {

@@ -5,6 +5,13 @@
 
 namespace fk::FK_ISA::attention {
 
+// How a sample's averages are formed.
+enum class Form {
+  kDense,     // one softmax for all channels, since every live key has them all and none is dropped
+  kProducts,  // MaskedProducts, except for a tile in which a channel needs a peak of its own
+  kCells,     // CellSoftmax
+};
+
 class Sample {
  public:
   explicit Sample(const Problem& problem) : p_(problem) {}
@@ -19,6 +26,8 @@ class Sample {
   // The same for all keys together.
   FK_INLINE IntVec ever_seen(int64_t c) const { return lanes_of(ever_.data(), c); }
   bool is_empty(int64_t c) const { return !(ever_[c >> 6] >> (c & 63) & 1); }
+  // Whether some channel gives the mean of its values.
+  bool has_means() const { return p_.mean && p_.keys > 0 && empty_channels > 0; }
 
   // [count, C]: the values at these slots, masked or not. The next call may overwrite them.
   Matrix values(int64_t first, int64_t count);
@@ -32,8 +41,7 @@ class Sample {
   RowSet live{0};
   int64_t observed = 0;  // cells
   int64_t empty_channels = 0;
-  // Every live key has every channel and nothing is dropped, so one softmax serves all channels.
-  bool dense = false;
+  Form form = Form::kCells;
 
  private:
   static FK_INLINE IntVec lanes_of(const uint64_t* words, int64_t c) {
@@ -42,6 +50,7 @@ class Sample {
   }
 
   void find_live_keys();
+  Form fastest_form() const;
   void find_centres();
 
   const Problem& p_;

@@ -53,7 +53,7 @@ class Tile {
   void score(Matrix keys, Matrix queries, int64_t head, int64_t tile) {
     keys_ = keys;
     queries_ = queries;
-    first_query = tile * kWidth;
+    first_query_ = tile * kWidth;
     first_hash_row_ = (sample_.index * p_.heads + head) * p_.keys * p_.channels;
     weighed_ = 0;
     scores_ = nullptr;
@@ -117,8 +117,10 @@ class Tile {
   FK_INLINE uint32_t dropout_key(int64_t key, int64_t c) const {
     return p_.dropout.row_key(first_hash_row_ + key * p_.channels + c);
   }
-
-  int64_t first_query = 0;
+  // Which queries of vector v keep that cell.
+  FK_INLINE IntVec keeps(uint32_t dropout_key, int v) const {
+    return p_.dropout.keep(dropout_key, first_query_ + v * kLanes);
+  }
 
  private:
   static constexpr int64_t kScoreBlock = 96;
@@ -128,7 +130,7 @@ class Tile {
   Matrix keys_{}, queries_{};
   Row peak_{};
   Row *weights_ = nullptr, *scores_ = nullptr;
-  int64_t weighed_ = 0, first_hash_row_ = 0;
+  int64_t weighed_ = 0, first_query_ = 0, first_hash_row_ = 0;
   Scratch<Vec> weight_memory_, score_memory_;
 };
 

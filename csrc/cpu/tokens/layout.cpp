@@ -1,8 +1,7 @@
 // Into and out of the layout [M, Lq, B, D]. A task is a few samples of one modality.
 #include <cstring>
 
-#include "cpu/parallel.h"
-#include "cpu/simd.h"
+#include "cpu/gradient.h"
 #include "cpu/tokens/kernels.h"
 
 namespace fk::FK_ISA {
@@ -14,7 +13,8 @@ struct Layout {
 
   const int64_t length, batch, width, modalities;
   const int64_t samples = std::clamp<int64_t>((1 << 14) / (length * width), 1, 16);  // of a task
-  const int64_t parts = ceil_div(batch, samples);
+  const int64_t parts =
+      std::max<int64_t>(ceil_div(batch, samples), 1);  // an empty sum is written too
 
   int64_t place(int64_t m, int64_t time, int64_t b) const {
     return ((m * length + time) * batch + b) * width;
@@ -75,12 +75,12 @@ void stack(In embeddings, const std::vector<Tensor>& encodings, const std::vecto
 void stack_backward(In grad, In present, const std::vector<int64_t>&,
                     const std::vector<Output>& grads) {
   const Layout at(grad);
-  const Buffer<float> sums(at.modalities * at.parts * at.width);
-  std::fill_n(sums.data(), at.modalities * at.parts * at.width, 0.f);
+  const Gradient embeddings_grad(grads[0], at.parts);
   at.share_out(grad.dtype, [&](auto type, int64_t task, int64_t m, int64_t first, int64_t end) {
     using T = decltype(type);
     const int64_t own_length = grads[m + 1].size[1];
-    float* const sum = &sums[task * at.width];
+    float* const sum = embeddings_grad.part(task % at.parts).as<float>() + m * at.width;
+    std::fill_n(sum, at.width, 0.f);
     for (int64_t b = first; b < end; ++b) {
       const T* const from = grad.as<T>() + at.place(m, 0, b);
       T* const to = grads[m + 1].as<T>() + b * own_length * at.width;
@@ -98,15 +98,7 @@ void stack_backward(In grad, In present, const std::vector<int64_t>&,
       }
     }
   });
-  with_float_type(grad.dtype, [&](auto type) {
-    for (int64_t m = 0; m < at.modalities; ++m)
-      for_each_vector(at.width, [&](int64_t j, int64_t n) {
-        Vec total{};
-        for (int64_t part = 0; part < at.parts; ++part)
-          total += load(&sums[(m * at.parts + part) * at.width + j], n);
-        store(grads[0].as<decltype(type)>() + m * at.width + j, total, n);
-      });
-  });
+  embeddings_grad.finish();
 }
 
 void pool(In x, const std::vector<bool>& means, Out features) {

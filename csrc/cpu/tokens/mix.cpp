@@ -78,8 +78,7 @@ struct Problem {
     const Dropout own = dropout;
     for (int64_t sample = 0; sample < at.samples; ++sample, from += room, to += room) {
       const uint32_t key = own.row_key(first_row(at, token) + sample);
-      for (int64_t j = 0; j < room; j += kLanes)
-        store(to + j, load(from + j) * (own.keep(key, j) ? splat(own.scale) : Vec{}));
+      for (int64_t j = 0; j < room; j += kLanes) store(to + j, load(from + j) * own.factor(key, j));
     }
   }
 };
