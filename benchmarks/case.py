@@ -13,6 +13,10 @@ class Contender(NamedTuple):
     leaves: Sequence[torch.Tensor] = ()  # what gets a gradient
     exact: bool = True  # False if it computes less, or draws other random numbers
 
+    @property
+    def compiled(self):
+        return self.name.endswith(", compiled")
+
 
 @dataclass
 class Case:

@@ -12,7 +12,7 @@ import sys
 import torch
 
 import fusemoe_kernels as fk
-from benchmarks.baselines import ATTENTION, MOE
+from benchmarks.catalog import SUBJECTS
 from tests.support.offline import absent_gpu
 
 ARCHITECTURE = 90
@@ -41,12 +41,12 @@ def experts(shape, leaf):
     return fk.expert_ffn(leaf(tokens, width), weights, plan, *up, *down)
 
 
-# subject: (its forward pass, shapes by name, workloads)
-SUBJECTS = {
-    "attention": (attention, ATTENTION, ATTENTION),
-    "attention with dropout": (functools.partial(attention, dropout_p=0.1), ATTENTION, ATTENTION),
-    "gate": (gate, MOE, ["small", "tutorial", "wide"]),
-    "experts": (experts, MOE, ["small", "tokens", "tutorial", "wide", "large"]),
+# By their subjects in the catalog.
+FORWARDS = {
+    "attention": attention,
+    "attention with dropout": functools.partial(attention, dropout_p=0.1),
+    "gate": gate,
+    "experts": experts,
 }
 
 
@@ -86,7 +86,8 @@ def main(words):
         header += [f"{name}: launches", "registers", "shared KB", "spilled bytes"]
     print_row(*header)
     print("|---" * len(header) + "|")
-    for subject, (forward, shapes, names) in SUBJECTS.items():
+    for subject, forward in FORWARDS.items():
+        _, shapes, names = SUBJECTS[subject]
         for name in names:
             label = f"{subject}, {name}"
             if all(word in label for word in words):

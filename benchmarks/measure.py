@@ -55,7 +55,7 @@ class Runner:
         A very slow call gives all three in one run.
         """
         # The first calls may compile or capture, and `.grad` is first added to by the second.
-        may_compile = "compiled" in self.contender.name or self.contender.name == "fused"
+        may_compile = self.contender.compiled or self.contender.name == "fused"
         for _ in range(4 if self.on_gpu else may_compile or self.accumulate):
             self()
         start = time.perf_counter()

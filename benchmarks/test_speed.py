@@ -16,7 +16,7 @@ def test_speed(entry, benchmark, request):
     torch.compiler.reset()
     case, backward = entry.build(entry.shape, entry.dtype, machine.DEVICE), entry.direction == BOTH
     eager = request.config.getoption("eager")
-    chosen = [rival for rival in case.rivals if not (eager and "compiled" in rival.name)]
+    chosen = [rival for rival in case.rivals if not (eager and rival.compiled)]
     runners = [Runner(c, backward, case.accumulate, machine.DEVICE) for c in (case.ours, *chosen)]
     ours, *rivals = runners
     warm_up_and_check(ours, rivals, max(AGREEMENT[entry.dtype], case.tolerance))

@@ -75,10 +75,7 @@ def training_step(shape, dtype, device, step_class=demo.TrainingStep, compiled=F
         step = step_class(model, recipe)
         return lambda: step(inputs, labels)
 
-    case = _model_case(model, stepper, dtype, device)
-    if compiled:
-        model.compile(dynamic=False)
-    return case
+    return _model_case(model, stepper, dtype, device, compiled)
 
 
 def compiled_step(shape, dtype, device):
@@ -95,17 +92,14 @@ def graphed_step(shape, dtype, device):
 
 def prediction(shape, dtype, device, compiled=False):
     model, _, inputs = _icu_model((1, shape[1]), device)
-    case = _model_case(model.eval(), lambda model: lambda: model(inputs)[0], dtype, device)
-    if compiled:
-        model.compile(dynamic=False)
-    return case
+    return _model_case(model.eval(), lambda own: lambda: own(inputs)[0], dtype, device, compiled)
 
 
 def compiled_prediction(shape, dtype, device):
     return prediction(shape, dtype, device, compiled=True)
 
 
-def _model_case(model, runner, dtype, device):
+def _model_case(model, runner, dtype, device, compiled):
     def contender(name, model, exact=True):
         cast = torch.autocast(device, dtype, enabled=dtype != torch.float32, cache_enabled=False)
         return Contender(name, cast(runner(model)), exact=exact)
@@ -118,6 +112,8 @@ def _model_case(model, runner, dtype, device):
             rivals.append(contender(f"{name}, compiled", plain, name != "grouped"))
             rivals[-1].forward()  # finds the capacity, which waits for the device
             plain.compile(dynamic=False)
+    if compiled:
+        model.compile(dynamic=False)
     return Case(contender("fused", model), distrust_ratios(rivals, dtype), tolerance=1e-3)
 
 

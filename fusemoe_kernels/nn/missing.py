@@ -17,7 +17,7 @@ from fusemoe_kernels.nn.common import (
     new_parameter,
 )
 from fusemoe_kernels.ops.tokens.functions import stack_tokens
-from fusemoe_kernels.ops.tokens.reference import presence
+from fusemoe_kernels.ops.tokens.reference import fill_missing, presence
 from fusemoe_kernels.runtime.autograd import sum_dtype
 from fusemoe_kernels.runtime.checks import check_int, check_number, check_same, check_tensor
 
@@ -66,12 +66,12 @@ class MissingModalities(nn.Module):
         aux_loss = self._loss()
         if isinstance(encodings, Tensor):
             embeddings = self.embeddings.view(-1, *[1] * (encodings.ndim - 2), self.width)
-            return _fill(encodings, kept, embeddings), aux_loss
+            return fill_missing(encodings, kept, embeddings), aux_loss
         first, filled = self._first(encodings), {}
         for name, own, embedding in zip(
             self.modalities, kept.unbind(), self.embeddings.unbind(), strict=True
         ):
-            filled[name] = _fill(encodings.get(name, first.detach()), own, embedding)
+            filled[name] = fill_missing(encodings.get(name, first.detach()), own, embedding)
         return filled, aux_loss
 
     def stack(
@@ -153,8 +153,3 @@ class MissingModalities(nn.Module):
         lots = torch.rand(present.shape, device=present.device).masked_fill(~present, -1)
         # The highest lot survives whenever any does, so this only matters if all were dropped.
         return present & ((lots >= self.dropout) | (lots == lots.amax(0)))
-
-
-def _fill(x: Tensor, kept: Tensor, embedding: Tensor) -> Tensor:
-    """`kept` runs along the leading axes of x."""
-    return torch.where(kept[(...,) + (None,) * (x.ndim - kept.ndim)], x, embedding.to(x.dtype))

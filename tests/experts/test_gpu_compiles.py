@@ -129,7 +129,8 @@ def fifty_token_counts():
 
 
 def test_new_token_counts_compile_little():
-    launches = compile_offline(fifty_token_counts, [80], "variants")
+    launches = compile_offline(fifty_token_counts, [80], "shared memory")
+    assert_fits_shared_memory(launches)
     assert len(launches) == 50 * 4
     # Four kernels, of which the product has a second tile for few rows.
     assert len({launch.variant for launch in launches}) == 5

@@ -50,7 +50,8 @@ def every_tile():
 
 
 def test_a_small_step_takes_five_launches_and_new_lengths_few_compiles():
-    launches = compile_offline(fifty_lengths, [90], "variants")
+    launches = compile_offline(fifty_lengths, [90], "shared memory")
+    assert_fits_shared_memory(launches)
     assert [found.kernel for found in launches[:6]] == [
         "gate_kernel",
         "sums_kernel",

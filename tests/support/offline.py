@@ -81,11 +81,11 @@ def absent_gpu(architecture, until="machine code"):
     driver.get_current_device.return_value = architecture  # Triton keeps a cache for each device
     driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
     triton.runtime.driver.set_active(driver)
-    run, launches = triton.JITFunction.run, []
+    run, launches, measured = triton.JITFunction.run, [], {}
 
     def before_compiling(*, key, fn, **_):
         launches.append(Launch(architecture, fn.jit_function.__name__, f"{fn.name} {key}"))
-        return until == "variants"  # which stops Triton
+        return until == "variants" or launches[-1].variant in measured  # which stops Triton
 
     def compile_only(kernel, *arguments, grid, warmup, **options):
         kernel.device_caches[architecture][0].clear()  # so that the hook sees every launch
@@ -95,6 +95,7 @@ def absent_gpu(architecture, until="machine code"):
                 launches[-1] = Launch(*launches[-1][:3], *usage)
         except _Allocated as allocated:
             launches[-1] = launches[-1]._replace(shared_bytes=allocated.args[0])
+        launches[-1] = measured.setdefault(launches[-1].variant, launches[-1])
 
     card = triton_launch.Card(architecture, *CARDS[architecture])
     with (

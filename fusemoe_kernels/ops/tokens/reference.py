@@ -14,7 +14,13 @@ def stack_tokens(
     encodings: Sequence[Tensor], masks: Sequence[Tensor], embeddings: Tensor, length: int
 ) -> Tensor:
     x = by_time(encodings, length)
-    return torch.where(presence(masks)[:, None, :, None], x, embeddings.to(x.dtype)[:, None, None])
+    return fill_missing(x, presence(masks)[:, None], embeddings[:, None, None])
+
+
+def fill_missing(x: Tensor, present: Tensor, embedding: Tensor) -> Tensor:
+    """`present` runs along the leading axes of x."""
+    present = present[(...,) + (None,) * (x.ndim - present.ndim)]
+    return torch.where(present, x, embedding.to(x.dtype))
 
 
 def by_time(encodings: Sequence[Tensor], length: int) -> Tensor:

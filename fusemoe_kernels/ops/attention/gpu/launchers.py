@@ -200,7 +200,6 @@ def attend_backward(
     width, half = packed.shape[2], padded(call.channels, seed)
     if width > half and value.dtype != torch.float32:
         width += half  # the mask's half comes in two pieces
-    call.constants["SUMS"] = width
     if seed is None:
         rows = call.batch * call.heads * call.queries
         sums_grad = packed.new_empty(rows, width)
@@ -209,17 +208,18 @@ def attend_backward(
 
     if query_grad.numel() or seed is None:
         tile = call.tiles.query_grad
-        query_tiles = ceil_div(call.queries, tile.queries)
+        query_tiles, scores = ceil_div(call.queries, tile.queries), for_query or for_key
         call.head_grad(
-            query_grad_kernel, tile, query_tiles, query_grad, *own, SCORES=for_query or for_key
+            query_grad_kernel, tile, query_tiles, query_grad, *own, SUMS=width, SCORES=scores
         )
     if key_grad.numel():
         tile = call.tiles.key_grad
-        call.head_grad(key_grad_kernel, tile, ceil_div(call.keys, tile.keys), key_grad, *own)
+        key_tiles = ceil_div(call.keys, tile.keys)
+        call.head_grad(key_grad_kernel, tile, key_tiles, key_grad, *own, SUMS=width)
     if value_grad.numel():
         tile = call.tiles.value_grad
         programs = call.batch * ceil_div(call.keys, tile.keys) * call.channel_tiles
-        call.launch(value_grad_kernel, tile, programs, value_grad, *own, MEAN=mean)
+        call.launch(value_grad_kernel, tile, programs, value_grad, *own, SUMS=width, MEAN=mean)
 
 
 def _with_dense_rows(heads: Tensor) -> Tensor:
