@@ -1,5 +1,7 @@
 """What ten times the tokens, keys or channels cost, on data larger than the caches."""
 
+import statistics
+
 import pytest
 import torch
 
@@ -16,6 +18,15 @@ GROWTH = {
     "routing, tokens": (moe.routing, (40_000, 256, 0, 16, 2), 0),
     "experts, tokens": (moe.experts, (70_000, 128, 256, 16, 2), 0),
 }
+TURNS = 5
+
+
+def seconds_of_a_turn(runner):
+    runner()  # finds the caches and the free pages cold after the other size's turn
+    runner.samples.clear()
+    for _ in range(3):
+        runner.sample()
+    return runner.gpu_seconds() or runner.seconds
 
 
 @pytest.mark.parametrize("name", GROWTH, ids=lambda name: name.replace(", ", "-"))
@@ -30,13 +41,13 @@ def test_scaling(name, request):
         assert all(x.isfinite().all() for x in (*outputs, *grads))
         del outputs, grads
         runners.append(runner)
-    for runner in runners * 3:  # in turns, since the machine's speed drifts
-        for _ in range(3):
-            runner.sample()
-    time, grown_time = (runner.gpu_seconds() or runner.seconds for runner in runners)
+    ratios = []
+    for _ in range(TURNS):  # a ratio for each turn, since the machine's speed drifts
+        time, grown_time = map(seconds_of_a_turn, runners)
+        ratios.append(grown_time / time)
     memory, grown_memory = (runner.peak_bytes()[0] for runner in runners)
     request.config.growth[name] = {
         "from": shape[axis],
-        "time": round(grown_time / time, 1),
+        "time": round(statistics.median(ratios), 1),
         "memory": memory and round(grown_memory / memory, 1),
     }
