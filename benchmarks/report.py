@@ -50,7 +50,7 @@ def _machine_section(folder):
     versions = ", ".join(f"{name} {version}" for name, version in about["versions"].items())
     blocks = [
         f"## {about['hardware']}",
-        f"With {versions}. Measured limits: {about['bandwidth_gb_s']} GB/s and "
+        f"With {versions}. Limits in the latest run: {about['bandwidth_gb_s']} GB/s and "
         f"{about['arithmetic_gflop_s']:,} GFLOP/s.",
         f"### Forward plus backward, {dtype}",
         results.table(main, ("subject", "workload")),
