@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -41,6 +41,8 @@ def test_each_dtype(target, launches, dtype, dropout):
     mask=st.sampled_from(MASKS),
     counts=st.booleans(),
 )
+# One diffuse query, whose score gradients must add up to 0 for the phases to keep their digits.
+@example(series=(1, 70, 3), sizes=(1, 1, 4, 1), mask="cells", counts=False)
 def test_any_size(target, series, sizes, mask, counts):
     torch.manual_seed(0)
     (batch, keys, channels), (width, heads, head_dim, queries) = series, sizes

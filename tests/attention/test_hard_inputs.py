@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import fusemoe_kernels as fk
+from fusemoe_kernels.accuracy import compare
 from tests.attention.cases import assert_same_bits, check, make_inputs, results
-from tests.support.targets import CPU, HAS_GPU, KERNEL_TARGETS, TRITON, on_targets
+from tests.support.targets import CPU, HAS_GPU, KERNEL_TARGETS, OLDER_CPUS, TRITON, on_targets
 
 
 def shift_scores(inputs, shifts):
@@ -24,27 +25,60 @@ def test_far_apart_channels(target, dtype, gap):
     check(inputs, scale=1.0)
 
 
-@pytest.mark.parametrize(("offset", "dropout_p"), [(30, 0), (800, 0), (800, 0.2)])
-def test_far_apart_keys_with_close_scores(target, dtype, offset, dropout_p):
+def far_apart_keys(device, dtype, offset, queries):
     """More keys than a tile holds, so that the running peak moves."""
     inputs = make_inputs(
-        target.device, dtype, batch=1, queries=24, keys=130, channels=2, mask="crowded"
+        device, dtype, batch=1, queries=queries, keys=130, channels=2, mask="crowded"
     )
     inputs["mask"][:, ::2, 0] = inputs["mask"][:, 1::2, 1] = False
     inputs["value"].detach().add_(2)
     inputs["query"].detach()[..., 0] = 0
     inputs["key"].detach()[..., 0] = torch.tensor([offset, -offset] * 65)
-    check(inputs, dropout_p=dropout_p)
+    return inputs
+
+
+each_offset = pytest.mark.parametrize(("offset", "dropout_p"), [(30, 0), (800, 0), (800, 0.2)])
+
+
+@each_offset
+def test_far_apart_keys_with_close_scores(target, dtype, offset, dropout_p):
+    check(far_apart_keys(target.device, dtype, offset, queries=24), dropout_p=dropout_p)
+
+
+@on_targets(CPU)
+@each_offset
+def test_far_apart_keys_and_few_queries(target, offset, dropout_p):
+    for _ in range(20):
+        check(far_apart_keys("cpu", torch.float32, offset, queries=5), dropout_p=dropout_p)
+
+
+def leading_key(device, dtype, lead, **options):
+    inputs = make_inputs(device, dtype, batch=1, **options)
+    inputs["mask"][:, 1] = True
+    inputs["query"].detach().mul_(0.3)
+    shift_scores(inputs, lead * (torch.arange(9) == 1))
+    return inputs
 
 
 @pytest.mark.parametrize("mask", ["crowded", "steps"])
 @pytest.mark.parametrize("lead", [5, 8, 1000])
 def test_one_key_takes_all_the_weight(target, dtype, mask, lead):
-    inputs = make_inputs(target.device, dtype, batch=1, queries=24, channels=4, mask=mask)
-    inputs["mask"][:, 1] = True
-    inputs["query"].detach().mul_(0.3)
-    shift_scores(inputs, lead * (torch.arange(9) == 1))
-    check(inputs, scale=1.0)
+    check(leading_key(target.device, dtype, lead, queries=24, channels=4, mask=mask), scale=1.0)
+
+
+@on_targets(CPU + OLDER_CPUS)
+@pytest.mark.parametrize(("mask", "channels"), [("steps", 2), ("steps", 16), ("crowded", 32)])
+@pytest.mark.parametrize("dropout_p", [0, 0.2])
+@pytest.mark.parametrize("lead", [8, 20])
+def test_a_leading_key_costs_only_the_rounding_of_its_score(
+    target, mask, channels, dropout_p, lead
+):
+    """At a lead of 20, float32 PyTorch has no digit of these gradients left."""
+    for _ in range(5):
+        inputs = leading_key("cpu", torch.float32, lead, channels=channels, mask=mask)
+        rows = compare(fk.mtand_attention, inputs | {"scale": 1.0, "dropout_p": dropout_p})
+        # Each of the 8 terms of a score is rounded at the lead's size.
+        assert max(row.error for row in rows) < 8 * lead * 2**-24
 
 
 @pytest.mark.parametrize(

@@ -138,13 +138,16 @@ class Backward {
   // From the gradient of the weights, whose sum is 1 / inverse_total.
   void through_softmax(Row* grads, const Row& inverse_total, const Outlet& outlet) {
     const Row* const weights = tile_.weights();
-    Row average;
+    Row average, remainder;  // as in CellSoftmax::find_remainders
     tile_.sum_over_keys(average, [&](int64_t i, int v) { return weights[i][v] * grads[i][v]; });
     FK_EACH_VECTOR(v) average[v] *= inverse_total[v];
+    tile_.sum_over_keys(
+        remainder, [&](int64_t i, int v) { return weights[i][v] * (grads[i][v] - average[v]); });
+    FK_EACH_VECTOR(v) remainder[v] *= inverse_total[v];
     for (int64_t first = 0, live = sample_.live.count; first < live; first += kSumBlock) {
       const int64_t end = std::min(live, first + kSumBlock);
       for (int64_t i = first; i < end; ++i)
-        FK_EACH_VECTOR(v) grads[i][v] = weights[i][v] * (grads[i][v] - average[v]);
+        FK_EACH_VECTOR(v) grads[i][v] = weights[i][v] * (grads[i][v] - average[v] - remainder[v]);
       propagate(first, end - first, grads + first, outlet);
     }
   }
@@ -173,6 +176,7 @@ class Backward {
       if (sample_.has_means()) means_.differentiate(grads, has_cell_grads_);
       has_cell_grads_ = true;
     }
+    softmax_.template find_remainders<kDropout>();
     softmax_.divide_by_totals(grads);
     for (int64_t block = 0; block < softmax_.cells.blocks; ++block) {
       const Range slots = softmax_.cells.slots_of(block);

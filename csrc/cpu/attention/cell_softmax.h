@@ -30,8 +30,7 @@ class CellSoftmax {
         if (block > 0) FK_EACH_VECTOR(v) sums.top[v] = averages[c][v], sums.total[v] = totals[c][v];
         add_run<kDropout>(block, c, weight, sums);
         if (last) {
-          // A lone cell must weigh exactly 1 for its score to get no gradient. Centring does as
-          // much.
+          // A lone cell's score must get no gradient. Without dropout, centring sees to that.
           alone[c] = !sample_.is_empty(c) && (is_faint(sums) || (kDropout && cells.is_lone(c)));
           if (alone[c]) sums = sum_alone<kDropout>(c);
           FK_EACH_VECTOR(v) sums.top[v] /= sums.total[v] == 0.f ? splat(1) : sums.total[v];
@@ -45,6 +44,22 @@ class CellSoftmax {
   // After average(), turns the output's gradient [C] into what differentiate() takes.
   void divide_by_totals(Row* grads) const {
     for (int64_t c = 0; c < p_.channels; ++c) FK_EACH_VECTOR(v) grads[c][v] /= totals_[c][v];
+  }
+
+  // After average(), finds what rounding took from each average. Where one key has nearly all the
+  // weight, that is as large as the distance of its value from the average.
+  template <bool kDropout>
+  void find_remainders() {
+    remainders_ = Tile::rows(remainder_memory_, p_.channels);
+    std::memset(remainders_, 0, p_.channels * sizeof(Row));
+    const Shared shared{tile_.weights()};
+    for (int64_t block = 0; block < cells.blocks; ++block)
+      for (int64_t c = 0; c < p_.channels; ++c) {
+        if (alone_[c])
+          add_remainder<kDropout>(block, c, own_weight(c));
+        else
+          add_remainder<kDropout>(block, c, shared);
+      }
   }
 
   // Sets the gradient of one block's scores: over a key's cells, the sum of
@@ -123,13 +138,31 @@ class CellSoftmax {
   }
 
   template <bool kDropout, class Weight>
+  FK_INLINE void add_remainder(int64_t block, int64_t c, const Weight weight) const {
+    const int32_t* const slots = cells.slots.data();
+    const float* const values = cells.values.data();
+    Row average, sum{};
+    FK_EACH_VECTOR(v) average[v] = averages_[c][v];
+    for (auto [i, end] = cells.run(block, c); i < end; ++i) {
+      const int64_t slot = slots[i];
+      const uint32_t key = kDropout ? tile_.dropout_key(sample_.live[slot], c) : 0;
+      FK_EACH_VECTOR(v) {
+        const Vec value = kept<kDropout>(key, v) ? splat(values[i]) : Vec{};
+        sum[v] += weight(slot, v) * (value - average[v]);
+      }
+    }
+    FK_EACH_VECTOR(v) remainders_[c][v] += sum[v] / totals_[c][v];
+  }
+
+  template <bool kDropout, class Weight>
   FK_INLINE void differentiate_run(int64_t block, int64_t c, const Weight weight, const Row& grads,
                                    Row* __restrict score_grads, float* cell_grads) const {
     const int32_t* const slots = cells.slots.data();
     const float* const values = cells.values.data();
     const int64_t first_slot = cells.slots_of(block).first;
-    Row grad, average;
+    Row grad, average, remainder;
     FK_EACH_VECTOR(v) grad[v] = grads[v], average[v] = averages_[c][v];
+    FK_EACH_VECTOR(v) remainder[v] = remainders_[c][v];
     for (auto [i, end] = cells.run(block, c); i < end; ++i) {
       const int64_t slot = slots[i];
       const Vec value = splat(values[i]);
@@ -138,7 +171,8 @@ class CellSoftmax {
       FK_EACH_VECTOR(v) {
         const IntVec stays = kept<kDropout>(key, v);
         const Vec share = weight(slot, v) * grad[v];
-        score_grads[slot - first_slot][v] += share * ((stays ? value : Vec{}) - average[v]);
+        score_grads[slot - first_slot][v] +=
+            share * ((stays ? value : Vec{}) - average[v] - remainder[v]);
         value_grad += stays ? share : Vec{};
       }
       if (cell_grads) cell_grads[i] += reduce_sum(value_grad);
@@ -153,8 +187,8 @@ class CellSoftmax {
   const Problem& p_;
   const Sample& sample_;
   Tile& tile_;
-  Row *averages_ = nullptr, *totals_ = nullptr;
-  Scratch<Vec> average_memory_, total_memory_, peak_memory_;
+  Row *averages_ = nullptr, *totals_ = nullptr, *remainders_ = nullptr;  // [C]
+  Scratch<Vec> average_memory_, total_memory_, remainder_memory_, peak_memory_;
   Scratch<bool> alone_;  // whether the shared weights had all but vanished for a channel
 };
 
