@@ -87,10 +87,11 @@ def test_waves_of_tokens_that_queue_out_of_order(target, padded):
 
 
 @on_targets(CPU)
-def test_waves_with_saved_preactivations_and_one_without_rows(target):
+@pytest.mark.parametrize(("first_tokens", "hidden"), [(0, 3), (130, 130)], ids=["empty", "staged"])
+def test_saved_preactivations_and_a_short_first_wave(target, first_tokens, hidden):
     indices = torch.randint(3, (12_000, 12))
-    indices[:6_000] = -1
-    inputs = ffn_inputs(fk.route(indices, 3), 257, 3, 2)
+    indices[first_tokens:6_000] = -1
+    inputs = ffn_inputs(fk.route(indices, 3), 257, hidden, 2)
     assert_matches_reference(fk.expert_ffn, **inputs, dropout_p=0.2)
 
 

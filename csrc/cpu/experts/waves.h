@@ -19,8 +19,7 @@ struct Plan {
 };
 
 struct Wave {
-  // This wave's rows of a tensor [T, ...]. One with no rows, as a gradient that nobody wants,
-  // stays.
+  // This wave's rows of a tensor [T, n]. A gradient that nobody wants stays empty.
   Output part_of(In by_token) const;
 
   // A matrix with a row for each of the whole plan's, as one with a row for each of this wave's.

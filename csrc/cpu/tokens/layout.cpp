@@ -13,8 +13,8 @@ struct Layout {
 
   const int64_t length, batch, width, modalities;
   const int64_t samples = std::clamp<int64_t>((1 << 14) / (length * width), 1, 16);  // of a task
-  const int64_t parts =
-      std::max<int64_t>(ceil_div(batch, samples), 1);  // an empty sum is written too
+  // Even an empty batch has one, to write its sums of 0.
+  const int64_t parts = std::max<int64_t>(ceil_div(batch, samples), 1);
 
   int64_t place(int64_t m, int64_t time, int64_t b) const {
     return ((m * length + time) * batch + b) * width;
