@@ -133,5 +133,7 @@ def warm_up_and_check(ours, rivals, tolerance):
 
 def _error(x, y):
     """On an even sample of very large tensors, whose float64 copies would not fit."""
+    if not x.any():  # as lone observations give; a rival leaves roundings of its unit-sized inputs
+        return y.abs().max().item()
     step = x.numel() // 2**22 | 1
     return relative_error(x.flatten()[::step], y.flatten()[::step])
