@@ -28,10 +28,7 @@ class Temporary {
     tensor_.data = memory_.data();
   }
   operator Out() const { return tensor_; }
-  template <class T = float>
-  T* data() const {
-    return tensor_.as<T>();
-  }
+  float* data() const { return tensor_.as<float>(); }
 
  private:
   Output tensor_;

@@ -52,14 +52,8 @@ class CellSoftmax {
   void find_remainders() {
     remainders_ = Tile::rows(remainder_memory_, p_.channels);
     std::memset(remainders_, 0, p_.channels * sizeof(Row));
-    const Shared shared{tile_.weights()};
     for (int64_t block = 0; block < cells.blocks; ++block)
-      for (int64_t c = 0; c < p_.channels; ++c) {
-        if (alone_[c])
-          add_remainder<kDropout>(block, c, own_weight(c));
-        else
-          add_remainder<kDropout>(block, c, shared);
-      }
+      for_each_channel([&](int64_t c, auto weight) { add_remainder<kDropout>(block, c, weight); });
   }
 
   // Sets the gradient of one block's scores: over a key's cells, the sum of
@@ -67,13 +61,9 @@ class CellSoftmax {
   template <bool kDropout>
   void differentiate(int64_t block, const Row* grads, Row* score_grads, float* cell_grads) {
     std::memset(score_grads, 0, cells.slots_of(block).count() * sizeof(Row));
-    const Shared shared{tile_.weights()};
-    for (int64_t c = 0; c < p_.channels; ++c) {
-      if (alone_[c])
-        differentiate_run<kDropout>(block, c, own_weight(c), grads[c], score_grads, cell_grads);
-      else
-        differentiate_run<kDropout>(block, c, shared, grads[c], score_grads, cell_grads);
-    }
+    for_each_channel([&](int64_t c, auto weight) {
+      differentiate_run<kDropout>(block, c, weight, grads[c], score_grads, cell_grads);
+    });
   }
 
   Cells cells;
@@ -96,6 +86,13 @@ class CellSoftmax {
 
   Row& own_peak(int64_t c) { return Tile::rows(peak_memory_, p_.channels)[c]; }
   Own own_weight(int64_t c) { return {tile_.scores(), own_peak(c)}; }
+
+  // Calls body(channel, the weights that average() took for it).
+  template <class Body>
+  FK_INLINE void for_each_channel(Body&& body) {
+    const Shared shared{tile_.weights()};
+    for (int64_t c = 0; c < p_.channels; ++c) alone_[c] ? body(c, own_weight(c)) : body(c, shared);
+  }
 
   static FK_INLINE bool is_faint(const Sums& sums) {
     IntVec faint{};

@@ -46,6 +46,7 @@ Waves::Waves(const Plan& plan, int64_t shortest_segment)
 }
 
 // A stable counting sort by wave, which leaves each wave's rows in the order of their experts.
+// Routing each wave afresh with plan_routes would cost narrow layers a tenth of their time.
 void Waves::sort_rows() {
   const int64_t waves = count_, length = wave_choices_;
   for (auto* array : {&slots_, &choices_, &whole_rows_}) *array = Buffer<int64_t>(waves * length);
