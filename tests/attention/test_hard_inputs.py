@@ -6,7 +6,7 @@ import torch
 import fusemoe_kernels as fk
 from fusemoe_kernels.accuracy import compare
 from tests.attention.cases import assert_same_bits, check, make_inputs, results
-from tests.support.targets import CPU, HAS_GPU, KERNEL_TARGETS, OLDER_CPUS, TRITON, on_targets
+from tests.support.targets import CPU, HAS_GPU, KERNEL_TARGETS, TRITON, on_targets
 
 
 def shift_scores(inputs, shifts):
@@ -45,10 +45,10 @@ def test_far_apart_keys_with_close_scores(target, dtype, offset, dropout_p):
     check(far_apart_keys(target.device, dtype, offset, queries=24), dropout_p=dropout_p)
 
 
-@on_targets(CPU)
+@on_targets(CPU + TRITON)
 @each_offset
 def test_far_apart_keys_and_few_queries(target, offset, dropout_p):
-    for _ in range(20):
+    for _ in range(20 if target in CPU else 3):
         check(far_apart_keys("cpu", torch.float32, offset, queries=5), dropout_p=dropout_p)
 
 
@@ -66,19 +66,49 @@ def test_one_key_takes_all_the_weight(target, dtype, mask, lead):
     check(leading_key(target.device, dtype, lead, queries=24, channels=4, mask=mask), scale=1.0)
 
 
-@on_targets(CPU + OLDER_CPUS)
+def assert_only_the_score_is_rounded(inputs, lead, **options):
+    """At a lead of 20, float32 PyTorch has no digit of these gradients left."""
+    rows = compare(fk.mtand_attention, inputs | options | {"scale": 1.0})
+    # Each of the 8 terms of a score is rounded at the lead's size.
+    assert max(row.error for row in rows) < 8 * lead * 2**-24
+
+
 @pytest.mark.parametrize(("mask", "channels"), [("steps", 2), ("steps", 16), ("crowded", 32)])
 @pytest.mark.parametrize("dropout_p", [0, 0.2])
 @pytest.mark.parametrize("lead", [8, 20])
 def test_a_leading_key_costs_only_the_rounding_of_its_score(
     target, mask, channels, dropout_p, lead
 ):
-    """At a lead of 20, float32 PyTorch has no digit of these gradients left."""
-    for _ in range(5):
-        inputs = leading_key("cpu", torch.float32, lead, channels=channels, mask=mask)
-        rows = compare(fk.mtand_attention, inputs | {"scale": 1.0, "dropout_p": dropout_p})
-        # Each of the 8 terms of a score is rounded at the lead's size.
-        assert max(row.error for row in rows) < 8 * lead * 2**-24
+    for _ in range(1 if target in TRITON else 5):
+        inputs = leading_key(target.device, torch.float32, lead, channels=channels, mask=mask)
+        assert_only_the_score_is_rounded(inputs, lead, dropout_p=dropout_p)
+
+
+@pytest.mark.parametrize("grads", [("query",), ("key",)], ids=str)
+@pytest.mark.parametrize("dropout_p", [0, 0.2])
+def test_a_leading_key_and_one_gradient(target, grads, dropout_p):
+    inputs = leading_key(target.device, torch.float32, 20, channels=5, mask="crowded", grads=grads)
+    assert_only_the_score_is_rounded(inputs, 20, dropout_p=dropout_p)
+
+
+def test_a_leading_key_in_a_channel_far_below_the_others(target):
+    inputs = leading_key(target.device, torch.float32, 15, channels=2, mask="full")
+    inputs["mask"][:] = torch.stack([torch.arange(9) == 0, torch.arange(9) > 0], 1)
+    shift_scores(inputs, torch.tensor([25, -10] + [-25] * 7))
+    assert_only_the_score_is_rounded(inputs, 25)
+
+
+@pytest.mark.parametrize("dropout_p", [0, 0.2])
+def test_a_leading_key_in_bfloat16(target, dropout_p):
+    inputs = leading_key(target.device, torch.bfloat16, 20, queries=24, channels=4, mask="crowded")
+    check(inputs, scale=1.0, dropout_p=dropout_p)
+
+
+def test_a_key_that_leads_for_only_some_queries(target):
+    """Other tiles of queries take the products, and have no remainders to read."""
+    inputs = leading_key(target.device, torch.float32, 8, queries=70, channels=2, mask="crowded")
+    inputs["query"].detach()[:, :, :64, 0] = 0
+    check(inputs, scale=1.0)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +134,7 @@ def test_close_values_far_from_one_that_is_not_attended_to(target, dtype):
 @pytest.mark.parametrize("mask", ["cells", "steps"])
 def test_ordinary_inputs_stay_on_the_tensor_cores(target, dtype, mask, monkeypatch):
     for module in ("query_grad", "key_grad"):
-        monkeypatch.delattr(f"fusemoe_kernels.ops.attention.gpu.{module}.lone_score_grads")
+        monkeypatch.delattr(f"fusemoe_kernels.ops.attention.gpu.{module}.add_lone_score_grads")
     inputs = make_inputs(target.device, dtype, batch=1, queries=24, keys=130, mask=mask)
     inputs["value"].detach().add_(2)
     inputs["key"].detach().add_(2)

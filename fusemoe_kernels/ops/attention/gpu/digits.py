@@ -4,10 +4,11 @@ A score's gradient is weight * (grad * value - grad * average), which cancels wh
 nearly all the weight. Over one channel's keys these sum to 0, so the queries' gradient cancels
 wherever those keys lie far from the origin. Both magnify every rounding. So:
 
-- the backward pass rounds its weights exactly as the averages had them (tiles.score_tile);
+- the products of the backward pass round their weights as the averages had them (tiles.score_tile);
 - for 16-bit inputs, grad * average and the scores' gradient enter their products in two pieces;
 - each tile of queries compares what cancelled with what was left. If too little was, the gradient
-  is formed again a channel at a time, from value - average in float32 (lone.py).
+  is formed again a channel at a time, from value - average in float32, less what rounding took
+  from that average (lone.py).
 """
 
 import triton

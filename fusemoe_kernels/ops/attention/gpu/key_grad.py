@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from fusemoe_kernels.ops.attention.gpu.lone import lone_score_grads
+from fusemoe_kernels.ops.attention.gpu.lone import add_lone_score_grads
 from fusemoe_kernels.ops.attention.gpu.tiles import (
+    INFINITY,
     VARYING,
     below,
     head_start,
@@ -85,7 +86,9 @@ def key_grad_kernel(
                 first_tile if TILES > 1 else 0, end_tile if TILES > 1 else 1, num_stages=1
             ):
                 c = tile * BC + tl.arange(0, BC)
-                peak_notes, other_notes, doubt_notes = notes_of(notes, head, tile, queries, TILES)
+                peak_notes, other_notes, doubt_notes = notes_of(
+                    notes, head, tile, queries, TILES, BC
+                )[:3]
                 x = load_tile(packed_rows, live, c, CP)
                 if PACKED > CP:
                     seen = load_tile(packed_rows + CP, live, c, CP)
@@ -106,36 +109,46 @@ def key_grad_kernel(
                         any_lone += other
                     else:
                         grads += other[None, :]
-                    doubts += tl.load(doubt_notes + i, asked, 0.0)
-                    peak = tl.load(peak_notes + i, asked, 0.0)
+                    doubt = tl.load(doubt_notes + i, asked, 0.0)
+                    doubts += doubt
+                    # Queries in doubt get no weight here, and all of it below.
+                    peak = tl.where(doubt > 0, INFINITY, tl.load(peak_notes + i, asked, 0.0))
                     grads *= below(scores, peak[None, :], live[:, None], INPUT)
                     total = dot(operand(grads, INPUT), operand(q, INPUT), total, PRECISION)
 
-        every = True if seed is not None else tl.max(doubts) > 0
         if True if seed is not None else tl.max(any_lone + doubts) > 0:
-            total = tl.where(every, 0.0, total)
             for first in tl.range(0, queries, BQ, num_stages=1):
                 i = first + tl.arange(0, BQ)
                 asked, q_rows = i < queries, rows_at(query, i, query_row, UNIT)
                 q = load_tile(q_rows, asked, d, D)
-                grads = lone_score_grads(
-                    score_tile(k, k_rows, live, q, q_rows, asked, scale, D, PRECISION),
-                    i[None, :],
-                    asked[None, :],
-                    (stats + (first_row + i) * (3 * CP))[None, :],
-                    (grad + ((b.to(tl.int64) * queries + i) * H + h) * C)[None, :],
-                    ((head.to(tl.int64) * keys + j) * C)[:, None],
-                    live[:, None],
-                    packed_rows[:, None],
-                    first_tile * BC,
-                    tl.minimum(end_tile * BC, C),
-                    every,
-                    seed,
-                    threshold,
-                    INPUT,
-                    CP,
-                    PACKED,
-                )
+                scores = score_tile(k, k_rows, live, q, q_rows, asked, scale, D, PRECISION)
+                grads = tl.zeros([BK, BQ], tl.float32)
+                for tile in tl.range(first_tile, end_tile, num_stages=1):
+                    doubt_notes, remainders = notes_of(notes, head, tile, queries, TILES, BC)[2:]
+                    every = False
+                    if seed is None:
+                        every = (tl.load(doubt_notes + i, asked, 0.0) > 0)[None, :]
+                    grads = add_lone_score_grads(
+                        grads,
+                        scores,
+                        remainders,
+                        queries,
+                        i[None, :],
+                        (stats + (first_row + i) * (3 * CP))[None, :],
+                        (grad + ((b.to(tl.int64) * queries + i) * H + h) * C)[None, :],
+                        ((head.to(tl.int64) * keys + j) * C)[:, None],
+                        live[:, None],
+                        packed_rows[:, None],
+                        tile,
+                        every,
+                        seed,
+                        threshold,
+                        INPUT,
+                        C,
+                        CP,
+                        PACKED,
+                        BC,
+                    )
                 total = dot(operand(grads, INPUT), operand(q, INPUT), total, PRECISION)
 
     part = parts + (split.to(tl.int64) * batch + b) * keys * H * D

@@ -196,17 +196,15 @@ def attend_backward(
             out.zero_()
         return
     call = _Call(query, key, value, seed, (packed, summary, stats), scale, dropout_p)
-    sums_grad = notes = None
     width, half = packed.shape[2], padded(call.channels, seed)
     if width > half and value.dtype != torch.float32:
         width += half  # the mask's half comes in two pieces
-    if seed is None:
-        rows = call.batch * call.heads * call.queries
-        sums_grad = packed.new_empty(rows, width)
-        notes = stats.new_empty(rows * call.channel_tiles * 3)
+    rows = call.batch * call.heads * call.queries
+    sums_grad = packed.new_empty(rows, width) if seed is None else None
+    notes = stats.new_empty(rows * call.channel_tiles * (3 + call.tile_channels))
     own = (grad, sums_grad, notes)
 
-    if query_grad.numel() or seed is None:
+    if query_grad.numel() or key_grad.numel() or seed is None:
         tile = call.tiles.query_grad
         query_tiles, scores = ceil_div(call.queries, tile.queries), for_query or for_key
         call.head_grad(

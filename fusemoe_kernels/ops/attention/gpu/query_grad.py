@@ -2,7 +2,8 @@
 
 This kernel runs first. Without dropout it leaves, for the keys' and the values' kernels, the
 gradient of [P @ values | P @ mask] in `sums_grad` [B, H, Lq, SUMS], and `notes`. For 16-bit inputs
-the mask's half comes in two pieces. digits.py says why.
+the mask's half comes in two pieces. digits.py says why. For channels that are taken one by one, it
+leaves the remainders of their averages.
 """
 
 import triton
@@ -16,7 +17,7 @@ from fusemoe_kernels.ops.attention.gpu.digits import (
     row_squares,
     too_little,
 )
-from fusemoe_kernels.ops.attention.gpu.lone import lone_score_grads
+from fusemoe_kernels.ops.attention.gpu.lone import add_lone_score_grads, find_remainders
 from fusemoe_kernels.ops.attention.gpu.tiles import (
     INFINITY,
     VARYING,
@@ -98,10 +99,9 @@ def query_grad_kernel(
     total = tl.zeros([BQ, BD], tl.float32)
     any_lone, residue = tl.zeros([BQ], tl.float32), tl.zeros([BQ], tl.float32)
     terms = 0.0  # the squares of all that is rounded on the way to `total`
+    doubts = 0.0  # the tiles of channels that the keys' kernel must take one by one
     if seed is None:
-        sizes = query_squares(
-            q_rows, asked, D, BD
-        )  # which scale their shares of the keys' gradient
+        sizes = query_squares(q_rows, asked, D, BD)  # scale their shares of the keys' gradient
         for tile in tl.range(
             first_tile if TILES > 1 else 0, end_tile if TILES > 1 else 1, num_stages=1
         ):
@@ -128,7 +128,9 @@ def query_grad_kernel(
             written = writes[:, None] & (c < CP)[None, :]
             to = sums_grad + (head.to(tl.int64) * queries + i)[:, None] * SUMS + c[None, :]
             tl.store(to, top_grad, written)
-            peak_notes, other_notes, doubt_notes = notes_of(notes, head, tile, queries, TILES)
+            peak_notes, other_notes, doubt_notes = notes_of(notes, head, tile, queries, TILES, BC)[
+                :3
+            ]
             tl.store(peak_notes + i, peak, writes)
             if PACKED > CP:
                 bottom_factors = operand(bottom_grad, INPUT)
@@ -165,42 +167,85 @@ def query_grad_kernel(
                         total = dot_in_pieces(grads, k, total, 2, PRECISION)
                         residue += tl.sum(grads, 1)
                 terms += tl.sum(squares)
-                doubt = too_little(tl.sum(sizes * squares), key_terms, INPUT)
-                tl.store(doubt_notes + i, tl.where(doubt, 1.0, 0.0), writes)
+                doubt = tl.where(too_little(tl.sum(sizes * squares), key_terms, INPUT), 1.0, 0.0)
+                tl.store(doubt_notes + i, doubt, writes)
+                doubts += doubt
 
+    every = doubts > 0  # whether this gradient must take every channel alone
     if parts is not None:
-        every = True
         if seed is None or INPUT.is_fp32():
             offset, reach = key_range(key, key_row, live_keys, length, d, D, UNIT)
         if seed is None:
             if INPUT.is_fp32():
                 total -= residue[:, None] * offset[None, :]
-            every = queries_lose_digits(terms, reach, total, INPUT)
-        if True if seed is not None else every | (tl.max(any_lone) > 0):
+            every |= queries_lose_digits(terms, reach, total, INPUT)
+
+    first_cell = head.to(tl.int64) * keys * C
+    redo = True if seed is not None else every | (tl.max(any_lone) > 0)
+    if SCORES and redo:
+        for tile in tl.range(first_tile, end_tile, num_stages=1):
+            find_remainders(
+                notes_of(notes, head, tile, queries, TILES, BC)[3],
+                queries,
+                i,
+                q,
+                q_rows,
+                d,
+                key,
+                key_row,
+                scale,
+                live_keys,
+                length,
+                stats_rows,
+                first_cell,
+                packed,
+                tile,
+                every,
+                seed,
+                threshold,
+                D,
+                C,
+                CP,
+                PACKED,
+                UNIT,
+                PRECISION,
+                BC,
+                BK,
+            )
+        tl.debug_barrier()  # other threads read them below
+
+    if parts is not None:
+        if redo:
             total, residue = tl.where(every, 0.0, total), tl.zeros([BQ], tl.float32)
             for first in tl.range(0, length, BK, num_stages=1):
                 j = first + tl.arange(0, BK)
                 live = tl.load(live_keys + j, j < length, 0.0) != 0
                 k_rows = rows_at(key, j, key_row, UNIT)
                 k = load_tile(k_rows, live, d, D)
-                grads = lone_score_grads(
-                    score_tile(q, q_rows, asked, k, k_rows, live, scale, D, PRECISION),
-                    i[:, None],
-                    asked[:, None],
-                    stats_rows[:, None],
-                    grad_rows[:, None],
-                    ((head.to(tl.int64) * keys + j) * C)[None, :],
-                    live[None, :],
-                    rows_at(packed, j, 1, PACKED)[None, :],
-                    first_tile * BC,
-                    tl.minimum(end_tile * BC, C),
-                    every,
-                    seed,
-                    threshold,
-                    INPUT,
-                    CP,
-                    PACKED,
-                )
+                scores = score_tile(q, q_rows, asked, k, k_rows, live, scale, D, PRECISION)
+                grads = tl.zeros([BQ, BK], tl.float32)
+                for tile in tl.range(first_tile, end_tile, num_stages=1):
+                    grads = add_lone_score_grads(
+                        grads,
+                        scores,
+                        notes_of(notes, head, tile, queries, TILES, BC)[3],
+                        queries,
+                        i[:, None],
+                        stats_rows[:, None],
+                        grad_rows[:, None],
+                        (first_cell + j.to(tl.int64) * C)[None, :],
+                        live[None, :],
+                        rows_at(packed, j, 1, PACKED)[None, :],
+                        tile,
+                        every,
+                        seed,
+                        threshold,
+                        INPUT,
+                        C,
+                        CP,
+                        PACKED,
+                        BC,
+                    )
                 total = dot_in_pieces(grads, k, total, 3 if INPUT.is_bf16() else 2, PRECISION)
                 residue += tl.sum(grads, 1)
             if INPUT.is_fp32():

@@ -71,16 +71,22 @@ def summary_of(
 
 @triton.jit
 def notes_of(
-    notes: tl.tensor, head: tl.tensor, tile: tl.tensor, queries: tl.tensor, TILES: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Pointers into `notes` [B, H, channel tiles, 3, Lq], which the backward kernels pass on.
+    notes: tl.tensor,
+    head: tl.tensor,
+    tile: tl.tensor,
+    queries: tl.tensor,
+    TILES: tl.constexpr,
+    BC: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Pointers into `notes` [B, H, channel tiles, 3 + BC, Lq], which the backward kernels pass on.
 
     The first is each query's shared peak. If the mask has channels, the second is whether any of
     them was done alone; if not, it is the gradient of the one sum of weights. The third is whether
-    the keys' gradient must take every channel alone.
+    the keys' gradient must take every channel alone. The last is to lone.py's remainders [BC, Lq],
+    which are all that dropout uses.
     """
-    peaks = notes + (head.to(tl.int64) * TILES + tile) * 3 * queries
-    return peaks, peaks + queries, peaks + 2 * queries
+    peaks = notes + (head.to(tl.int64) * TILES + tile) * (3 + BC) * queries
+    return peaks, peaks + queries, peaks + 2 * queries, peaks + 3 * queries
 
 
 @triton.jit

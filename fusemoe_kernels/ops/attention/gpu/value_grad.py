@@ -79,7 +79,7 @@ def value_grad_kernel(
                 load_tile(k_rows, live, d, D),
                 head_start(query, b, h, query_batch, query_head, UNIT),
             )
-            peak_notes, other_notes = notes_of(notes, head, tile, queries, TILES)[:2]
+            peak_notes, other_notes = notes_of(notes, head, tile, queries, TILES, BC)[:2]
             for first in range(0, queries, BQ):
                 i = first + tl.arange(0, BQ)
                 asked, q_rows = i < queries, rows_at(q_start, i, query_row, UNIT)
