@@ -72,6 +72,14 @@ def target(request, launches):
         assert chosen.backend in ran, f"no {chosen.backend} kernel ran"
 
 
+@pytest.fixture
+def set_threads():
+    """torch.set_num_threads, undone after the test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=lambda t: str(t)[6:])
 def dtype(request):
     return request.param

@@ -297,20 +297,6 @@ def test_inputs_are_not_written_and_the_output_may_be(target):
     assert_same_bits([inputs[name].grad for name in ("query", "key", "value")], expected)
 
 
-@on_targets(CPU)
-@pytest.mark.parametrize("batch", [1, 40])
-def test_the_same_bits_on_any_number_of_threads(target, batch):
-    inputs = make_inputs(
-        batch=batch, heads=2, queries=100, keys=50, head_dim=32, shared=("query", "key")
-    )
-    before, found = torch.get_num_threads(), []
-    for threads in (1, 3):
-        torch.set_num_threads(threads)
-        found.append(results(inputs, dropout_p=0.1))
-    torch.set_num_threads(before)
-    assert_same_bits(*found)
-
-
 @on_targets(CPU + TRITON)
 def test_what_is_kept_does_not_grow_with_queries_times_keys(target):
     def kept(length):

@@ -21,11 +21,8 @@ from tests.contract.subjects import (
 
 
 @pytest.fixture
-def several_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
+def several_threads(set_threads):
+    set_threads(3)
 
 
 @on_subjects(

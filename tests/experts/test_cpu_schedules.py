@@ -34,13 +34,6 @@ PROBLEMS = {
 each_problem = pytest.mark.parametrize("problem", PROBLEMS)
 
 
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 def inputs_for(problem, dtype, activation="gelu"):
     counts, *sizes = PROBLEMS[problem]
     return ffn_inputs(plan_with_counts("cpu", counts), *sizes, dtype, activation)

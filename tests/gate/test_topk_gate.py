@@ -140,19 +140,15 @@ def test_any_shape_and_options(target):
 
 
 @on_targets(CPU)
-def test_a_token_gets_the_same_bits_alone_and_on_any_number_of_threads(target):
+def test_a_token_gets_the_same_bits_alone_and_on_any_number_of_threads(target, set_threads):
     inputs = gate_inputs(700, 1100, 9, "cpu")
 
     def run(threads):
-        torch.set_num_threads(threads)
+        set_threads(threads)
         gating = fk.topk_gate(**inputs, k=3)
         return *gating, *torch.autograd.grad(gating.weights[:, 0].sum(), list(inputs.values()))
 
-    before = torch.get_num_threads()
-    try:
-        one, three = run(1), run(3)
-    finally:
-        torch.set_num_threads(before)
+    one, three = run(1), run(3)
     assert all(map(torch.equal, one, three))
     alone = fk.topk_gate(inputs["x"][5:6], inputs["centroids"], 3)
     assert all(torch.equal(a, b[5:6]) for a, b in zip(alone, one[:3], strict=True))

@@ -56,10 +56,10 @@ def test_a_bad_sample_stays_alone(target):
     assert_same_bits([x[:, :, 1:] for x in mix_tokens(**inputs)], [x[:, :, 1:] for x in expected])
 
 
-def test_the_bits_do_not_depend_on_the_threads(target):
-    inputs, results, before = make_inputs(batch=150), [], torch.get_num_threads()
-    for threads in (1, 3, before):
-        torch.set_num_threads(threads)
+def test_the_bits_do_not_depend_on_the_threads(target, set_threads):
+    inputs, results = make_inputs(batch=150), []
+    for threads in (1, 3):
+        set_threads(threads)
         results.append(step(torch.nn.Identity(), tuple(inputs.values()), mix_tokens))
     assert_same_bits(results[0], results[1])
 

@@ -63,7 +63,7 @@ class Backward {
 
   void run_head(const Task& task, int64_t head) {
     const int64_t b = sample_.index, live = sample_.live.count, width = padded(p_.head_dim);
-    const Matrix keys = read_rows(p_.head_of(p_.key, b, head), sample_.live, keys_);
+    const Matrix keys = read_rows(p_.head_of(p_.key, b, head), sample_.live, keys_, p_.crew);
     const Matrix key_grads{key_grads_.reserve(to_.key.needed ? live * width : 0), width};
     // A query's score gradients add up to 0, so an offset in the keys would only add rounding
     // error.
@@ -90,18 +90,25 @@ class Backward {
     const int64_t group = to_.shared_key ? task.samples.index : 0;
     const Tensor part = to_.key.part(group * to_.split.tile_parts + task.tiles.index);
     write_rows(key_grads, p_.scale, sample_.live, p_.head_of(part, b, head),
-               to_.shared_key && b > task.samples.first);
+               to_.shared_key && b > task.samples.first, p_.crew);
   }
 
-  // Carries the gradient of the scores at `count` slots from `first` on to the queries and keys.
-  void propagate(int64_t first, int64_t count, Row* score_grads, const Outlet& to) const {
-    const Matrix grads = Tile::matrix(score_grads);
-    if (to_.query.needed)
-      multiply(p_.head_dim, count, Tile::kWidth, to.keys.from_row(first).transposed(), grads,
-               to.query_grads, to.adds_to_queries || first > 0);
-    if (to_.key.needed)
-      multiply(count, to.query_count, padded(p_.head_dim), grads, to.queries,
-               to.key_grads.from_row(first), to.adds_to_keys);
+  // Carries the scores' gradient on to the queries and keys, in even blocks of the live keys.
+  // score_grads(a block's slots, the member of the crew) forms it.
+  template <class ScoreGrads>
+  void propagate(int64_t blocks, const Outlet& to, ScoreGrads&& score_grads) {
+    const Total total{to.query_grads, to_.query.needed ? p_.head_dim : 0, Tile::kWidth,
+                      to.adds_to_queries};
+    p_.crew.sum(sample_.live.count, blocks, total, group_sums_,
+                [&](const Range& slots, int64_t member, Matrix query_grads, bool adds) {
+                  const Matrix grads = Tile::matrix(score_grads(slots, member));
+                  if (to_.query.needed)
+                    multiply(p_.head_dim, slots.count(), Tile::kWidth,
+                             to.keys.from_row(slots.first).transposed(), grads, query_grads, adds);
+                  if (to_.key.needed)
+                    multiply(slots.count(), to.query_count, padded(p_.head_dim), grads, to.queries,
+                             to.key_grads.from_row(slots.first), to.adds_to_keys);
+                });
   }
 
   void differentiate(const Slice& grad, const Outlet& outlet) {
@@ -144,22 +151,26 @@ class Backward {
     tile_.sum_over_keys(
         remainder, [&](int64_t i, int v) { return weights[i][v] * (grads[i][v] - average[v]); });
     FK_EACH_VECTOR(v) remainder[v] *= inverse_total[v];
-    for (int64_t first = 0, live = sample_.live.count; first < live; first += kSumBlock) {
-      const int64_t end = std::min(live, first + kSumBlock);
-      for (int64_t i = first; i < end; ++i)
+    propagate(ceil_div(sample_.live.count, kSumBlock), outlet, [&](const Range slots, int64_t) {
+      for (int64_t i = slots.first; i < slots.end; ++i)
         FK_EACH_VECTOR(v) grads[i][v] = weights[i][v] * (grads[i][v] - average[v] - remainder[v]);
-      propagate(first, end - first, grads + first, outlet);
-    }
+      return grads + slots.first;
+    });
   }
 
   void through_dense(const Slice& grad, const Outlet& outlet) {
     const int64_t live = sample_.live.count;
     Row *const weights = tile_.softmax(), *const grads = Tile::rows(score_grads_, live);
-    if (to_.value.needed)
-      multiply(live, grad.rows, p_.channels, Tile::matrix(weights),
-               read_rows(grad, {grad.rows}, rows_), value_grads(), true);
-    multiply(live, p_.channels, Tile::kWidth, sample_.values(0, live),
-             Tile::matrix(transposed(grad)), Tile::matrix(grads), false);
+    const Matrix values = sample_.all_values(), columns = Tile::matrix(transposed(grad));
+    const Matrix rows = to_.value.needed ? read_rows(grad, {grad.rows}, rows_) : Matrix{};
+    const Matrix sums = to_.value.needed ? value_grads() : Matrix{};
+    p_.crew.share(live, [&](const Range own) {
+      if (to_.value.needed)
+        multiply(own.count(), grad.rows, p_.channels, Tile::matrix(weights + own.first), rows,
+                 sums.from_row(own.first), true);
+      multiply(own.count(), p_.channels, Tile::kWidth, values.from_row(own.first), columns,
+               Tile::matrix(grads + own.first), false);
+    });
     Row one;
     FK_EACH_VECTOR(v) one[v] = splat(1);
     through_softmax(grads, one, outlet);
@@ -168,22 +179,24 @@ class Backward {
   template <bool kDropout>
   void through_cells(const Slice& grad, const Outlet& outlet) {
     softmax_.template average<kDropout>();
+    const Cells& cells = softmax_.cells;
     Row* const grads = transposed(grad);
     float* cell_grads = nullptr;
     if (to_.value.needed) {
-      cell_grads = cell_grads_.reserve(sample_.observed);
-      if (!has_cell_grads_) std::fill_n(cell_grads, sample_.observed, 0.f);
+      cell_grads = cell_grads_.reserve(cells.room());
+      if (!has_cell_grads_) std::fill_n(cell_grads, cells.room(), 0.f);
       if (sample_.has_means()) means_.differentiate(grads, has_cell_grads_);
       has_cell_grads_ = true;
     }
     softmax_.template find_remainders<kDropout>();
     softmax_.divide_by_totals(grads);
-    for (int64_t block = 0; block < softmax_.cells.blocks; ++block) {
-      const Range slots = softmax_.cells.slots_of(block);
-      Row* const score_grads = Tile::rows(score_grads_, slots.count());
-      softmax_.template differentiate<kDropout>(block, grads, score_grads, cell_grads);
-      propagate(slots.first, slots.count(), score_grads, outlet);
-    }
+    const int64_t longest = ceil_div(sample_.live.count, cells.blocks);
+    Row* const all = Tile::rows(score_grads_, p_.crew.size * longest);
+    propagate(cells.blocks, outlet, [&](const Range& slots, int64_t member) {
+      Row* const score_grads = all + member * longest;
+      softmax_.template differentiate<kDropout>(slots.index, grads, score_grads, cell_grads);
+      return score_grads;
+    });
   }
 
   // [live, C]: the sample's sum so far.
@@ -200,7 +213,7 @@ class Backward {
     const Slice to = Slice::of(part, sample_.index * part.stride[0], 1);
     if (has_cell_grads_) softmax_.cells.add_to(cell_grads_.data(), value_grads());
     if (sample_.has_means()) write_rows(means_.value_grads(rows_), 1, {p_.keys}, to);
-    write_rows(value_grads(), 1, sample_.live, to, sample_.has_means());
+    write_rows(value_grads(), 1, sample_.live, to, sample_.has_means(), p_.crew);
   }
 
   const Problem& p_;
@@ -213,6 +226,7 @@ class Backward {
   CellSoftmax<kVectors> softmax_{p_, sample_, tile_};
   Means<kVectors> means_{p_, sample_, tile_};
   Scratch<float> keys_, centred_, key_grads_, value_grads_, cell_grads_, rows_, query_rows_;
+  Scratch<float> group_sums_;
   Scratch<Vec> grads_, score_grads_, query_grads_;
   bool has_value_grads_ = false, has_cell_grads_ = false;
 };
@@ -231,14 +245,9 @@ void attend_backward(In grad, In query, In key, In value, In mask, In seed, In, 
       std::fill_n(out->as<char>(), out->numel() * out->element_bytes(), 0);
     return;
   }
-  const Problem problem{query, key, value, mask, {seed, dropout_p}, float(scale), mean};
+  Problem problem{query, key, value, mask, {seed, dropout_p}, float(scale), mean};
   const Gradients gradients(problem, query_grad, key_grad, value_grad);
-  with_constant<kQueryVectors>(problem.tile_width / kLanes, [&](auto vectors) {
-    parallel_tasks(
-        gradients.split.tasks(),
-        [&] { return Backward<decltype(vectors)::value>(problem, grad, gradients); },
-        [&](int64_t task, auto& backward) { backward.run(gradients.split.task(task)); });
-  });
+  run_tasks<Backward>(problem, gradients.split, grad, gradients);
   for (const Gradient* gradient : {&gradients.query, &gradients.key, &gradients.value})
     gradient->finish();
 }

@@ -19,24 +19,21 @@ class CellSoftmax {
   template <bool kDropout>
   Row* average() {
     cells.list();
-    Row* const averages = averages_ = Tile::rows(average_memory_, p_.channels);
-    Row* const totals = totals_ = Tile::rows(total_memory_, p_.channels);
+    Row* const averages = averages_ = Tile::rows(sum_memory_, 2 * p_.channels);
+    Row* const totals = totals_ = averages + p_.channels;
     bool* const alone = alone_.reserve(p_.channels);
-    for (int64_t block = 0; block < cells.blocks; ++block) {
-      const Shared weight{tile_.weights(cells.slots_of(block).end)};
-      const bool last = block + 1 == cells.blocks;
-      for (int64_t c = 0; c < p_.channels; ++c) {
-        Sums sums{};
-        if (block > 0) FK_EACH_VECTOR(v) sums.top[v] = averages[c][v], sums.total[v] = totals[c][v];
-        add_run<kDropout>(block, c, weight, sums);
-        if (last) {
-          // A lone cell's score must get no gradient. Without dropout, centring sees to that.
-          alone[c] = !sample_.is_empty(c) && (is_faint(sums) || (kDropout && cells.is_lone(c)));
-          if (alone[c]) sums = sum_alone<kDropout>(c);
-          FK_EACH_VECTOR(v) sums.top[v] /= sums.total[v] == 0.f ? splat(1) : sums.total[v];
-        }
+    sum_blocks(averages, 2 * p_.channels, [&](const Range& slots, Row* to, bool adds) {
+      add_block<kDropout>(slots, to, to + p_.channels, adds);
+    });
+    for (int64_t c = 0; c < p_.channels; ++c) {
+      // A lone cell's score must get no gradient. Without dropout, centring sees to that.
+      alone[c] = !sample_.is_empty(c) && (is_faint(totals[c]) || (kDropout && cells.is_lone(c)));
+      if (alone[c]) {
+        const Sums sums = sum_alone<kDropout>(c);
         FK_EACH_VECTOR(v) averages[c][v] = sums.top[v], totals[c][v] = sums.total[v];
       }
+      FK_EACH_VECTOR(v) totals[c][v] = totals[c][v] == 0.f ? splat(1) : totals[c][v];
+      FK_EACH_VECTOR(v) averages[c][v] /= totals[c][v];
     }
     return averages;
   }
@@ -51,9 +48,11 @@ class CellSoftmax {
   template <bool kDropout>
   void find_remainders() {
     remainders_ = Tile::rows(remainder_memory_, p_.channels);
-    std::memset(remainders_, 0, p_.channels * sizeof(Row));
-    for (int64_t block = 0; block < cells.blocks; ++block)
-      for_each_channel([&](int64_t c, auto weight) { add_remainder<kDropout>(block, c, weight); });
+    sum_blocks(remainders_, p_.channels, [&](const Range& slots, Row* to, bool adds) {
+      if (!adds) std::memset(to, 0, p_.channels * sizeof(Row));
+      for_each_channel(
+          [&](int64_t c, auto weight) { add_remainder<kDropout>(slots.index, c, weight, to[c]); });
+    });
   }
 
   // Sets the gradient of one block's scores: over a key's cells, the sum of
@@ -87,6 +86,26 @@ class CellSoftmax {
   Row& own_peak(int64_t c) { return Tile::rows(peak_memory_, p_.channels)[c]; }
   Own own_weight(int64_t c) { return {tile_.scores(), own_peak(c)}; }
 
+  // total [count] = the sum over the blocks of what body(slots, to, adds) writes or adds.
+  template <class Body>
+  void sum_blocks(Row* total, int64_t count, Body&& body) {
+    p_.crew.sum(sample_.live.count, cells.blocks, {Tile::matrix(total), count, Tile::kWidth},
+                group_sums_, [&](const Range& slots, int64_t, Matrix to, bool adds) {
+                  body(slots, reinterpret_cast<Row*>(to.data), adds);
+                });
+  }
+
+  template <bool kDropout>
+  __attribute__((noinline)) void add_block(const Range slots, Row* tops, Row* totals, bool adds) {
+    const Shared weight{tile_.weights(slots.end)};
+    for (int64_t c = 0; c < p_.channels; ++c) {
+      Sums sums{};
+      if (adds) FK_EACH_VECTOR(v) sums.top[v] = tops[c][v], sums.total[v] = totals[c][v];
+      add_run<kDropout>(slots.index, c, weight, sums);
+      FK_EACH_VECTOR(v) tops[c][v] = sums.top[v], totals[c][v] = sums.total[v];
+    }
+  }
+
   // Calls body(channel, the weights that average() took for it).
   template <class Body>
   FK_INLINE void for_each_channel(Body&& body) {
@@ -94,9 +113,9 @@ class CellSoftmax {
     for (int64_t c = 0; c < p_.channels; ++c) alone_[c] ? body(c, own_weight(c)) : body(c, shared);
   }
 
-  static FK_INLINE bool is_faint(const Sums& sums) {
+  static FK_INLINE bool is_faint(const Row& total) {
     IntVec faint{};
-    FK_EACH_VECTOR(v) faint |= sums.total[v] < kFaintest;
+    FK_EACH_VECTOR(v) faint |= total[v] < kFaintest;
     return any(faint);
   }
 
@@ -135,7 +154,7 @@ class CellSoftmax {
   }
 
   template <bool kDropout, class Weight>
-  FK_INLINE void add_remainder(int64_t block, int64_t c, const Weight weight) const {
+  FK_INLINE void add_remainder(int64_t block, int64_t c, const Weight weight, Row& to) const {
     const int32_t* const slots = cells.slots.data();
     const float* const values = cells.values.data();
     Row average, sum{};
@@ -148,7 +167,7 @@ class CellSoftmax {
         sum[v] += weight(slot, v) * (value - average[v]);
       }
     }
-    FK_EACH_VECTOR(v) remainders_[c][v] += sum[v] / totals_[c][v];
+    FK_EACH_VECTOR(v) to[v] += sum[v] / totals_[c][v];
   }
 
   template <bool kDropout, class Weight>
@@ -185,7 +204,8 @@ class CellSoftmax {
   const Sample& sample_;
   Tile& tile_;
   Row *averages_ = nullptr, *totals_ = nullptr, *remainders_ = nullptr;  // [C]
-  Scratch<Vec> average_memory_, total_memory_, remainder_memory_, peak_memory_;
+  Scratch<Vec> sum_memory_, remainder_memory_, peak_memory_;
+  Scratch<float> group_sums_;
   Scratch<bool> alone_;  // whether the shared weights had all but vanished for a channel
 };
 

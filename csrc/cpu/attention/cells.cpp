@@ -36,32 +36,45 @@ void Cells::list() {
   listed_ = sample_.index;
   const int64_t live = sample_.live.count, channels = p_.channels;
   // Sparse samples get longer blocks, so that a run is worth starting.
-  constexpr int64_t kBlockWeights = 1 << 14, kShortestRun = 16;
+  constexpr int64_t kShortestRun = 16;
   const int64_t most = sample_.observed / channels / kShortestRun;
   blocks = std::max<int64_t>(1, std::min(live * p_.tile_width / kBlockWeights, most));
 
-  int64_t *start = starts_.reserve(blocks * channels + 1), *const counts =
-                                                               counts_.reserve(channels);
-  std::fill_n(counts, channels, 0);
-  float* const value = values.reserve(sample_.observed + kLanes);
-  int32_t* const slot = slots.reserve(sample_.observed + kLanes);
-  const int64_t longest = padded(ceil_div(live, blocks));
-  const Matrix strip{strip_.reserve(kLanes * (longest + kLanes)), longest + kLanes};
+  starts_.reserve(blocks * (channels + 1));
+  values.reserve(room());
+  slots.reserve(room());
+  const int64_t stride = padded(ceil_div(live, blocks)) + kLanes;
+  float* const strips = strips_.reserve(p_.crew.size * kLanes * stride);
   sample_.centres();  // before the rows below are read, since it reads others
+  p_.crew.share(blocks, [&](const Range& own) {
+    list_blocks(own, {strips + own.index * kLanes * stride, stride});
+  });
+}
 
-  int64_t count = *start = 0;
-  for (int64_t b = 0; b < blocks; ++b) {
+void Cells::list_blocks(const Range& own, Matrix strip) {
+  const int64_t channels = p_.channels;
+  float* const value = values.data();
+  int32_t* const slot = slots.data();
+  int64_t place = sample_.cells_before(slots_of(own.first).first) + own.index * kLanes;
+  for (int64_t b = own.first; b < own.end; ++b) {
     const Range block = slots_of(b);
-    const Matrix rows = sample_.values(block.first, block.count());
-    for (int64_t c = 0; c < channels; ++c, ++start) {
+    const Matrix rows = sample_.values(block.first, block.count(), own.index);
+    int64_t* const starts = &starts_[b * (channels + 1)];
+    starts[0] = place;
+    for (int64_t c = 0; c < channels; ++c) {
       if (c % kLanes == 0) transpose_strip(block, rows, c, strip);
       const float* const column = strip.row(c % kLanes);
       for (int64_t i = 0; i < block.count(); i += kLanes)
-        count += append(load(column + i), block.first + i, value + count, slot + count);
-      start[1] = count;
-      counts[c] += count - start[0];
+        place += append(load(column + i), block.first + i, value + place, slot + place);
+      starts[c + 1] = place;
     }
   }
+}
+
+bool Cells::is_lone(int64_t c) const {
+  int64_t count = 0;
+  for (int64_t block = 0; block < blocks; ++block) count += run(block, c).end - run(block, c).first;
+  return count == 1;
 }
 
 // strip [kLanes, the block's keys] = the channels from c on, with holes.

@@ -20,11 +20,14 @@ class Cells {
     int64_t first, end;
   };
   Run run(int64_t block, int64_t c) const {
-    const int64_t* const start = &starts_[block * p_.channels + c];
+    const int64_t* const start = &starts_[block * (p_.channels + 1) + c];
     return {start[0], start[1]};
   }
 
-  bool is_lone(int64_t c) const { return counts_[c] == 1; }
+  bool is_lone(int64_t c) const;
+
+  // Above the place of any cell. After each member of the crew's cells comes a vector's gap.
+  int64_t room() const { return sample_.observed + p_.crew.size * kLanes; }
 
   // Adds a number for each cell to its place in `to` [live, C].
   void add_to(const float* by_cell, Matrix to) const;
@@ -34,13 +37,14 @@ class Cells {
   Scratch<float> values;   // less the channel's centre
 
  private:
+  void list_blocks(const Range& own, Matrix strip);
   void transpose_strip(const Range& block, Matrix rows, int64_t c, Matrix strip);
 
   const Problem& p_;
   Sample& sample_;
   int64_t listed_ = -1;
-  Scratch<int64_t> starts_, counts_;
-  Scratch<float> strip_;
+  Scratch<int64_t> starts_;  // [blocks, C + 1]
+  Scratch<float> strips_;
 };
 
 }  // namespace fk::FK_ISA::attention

@@ -19,7 +19,7 @@ class Forward {
     for (int64_t b = task.samples.first; b < task.samples.end; ++b) {
       sample_.move_to(b);
       for (int64_t head = task.heads.first; head < task.heads.end; ++head) {
-        const Matrix keys = read_rows(p_.head_of(p_.key, b, head), sample_.live, keys_);
+        const Matrix keys = read_rows(p_.head_of(p_.key, b, head), sample_.live, keys_, p_.crew);
         for (int64_t tile = task.tiles.first; tile < task.tiles.end; ++tile) {
           tile_.score(keys, queries_.get(b, head, tile), head, tile);
           const Slice to = p_.output_tile(out_, b, head, tile);
@@ -44,8 +44,13 @@ class Forward {
     const Matrix result = in_place ? Matrix{static_cast<float*>(to.data), to.row_stride}
                                    : Matrix{results_.reserve(to.rows * width), width};
     const int64_t live = sample_.live.count;
-    multiply(to.rows, live, to.columns, Tile::matrix(tile_.softmax()).transposed(),
-             sample_.values(0, live), result, false);
+    const Matrix weights = Tile::matrix(tile_.softmax()), values = sample_.all_values();
+    p_.crew.sum(live, ceil_div(live, kSumBlock), {result, to.rows, to.columns}, group_sums_,
+                [&](const Range& slots, int64_t, Matrix sum, bool adds) {
+                  multiply(to.rows, slots.count(), to.columns,
+                           weights.from_row(slots.first).transposed(), values.from_row(slots.first),
+                           sum, adds);
+                });
     if (!in_place) write_rows(result, 1, {to.rows}, to);
   }
 
@@ -66,7 +71,7 @@ class Forward {
   MaskedProducts masked_{p_, sample_};
   CellSoftmax<kVectors> softmax_{p_, sample_, tile_};
   Means<kVectors> means_{p_, sample_, tile_};
-  Scratch<float> keys_, results_;
+  Scratch<float> keys_, results_, group_sums_;
 };
 
 }  // namespace
@@ -78,13 +83,9 @@ void attend(In query, In key, In value, In mask, In seed, double scale, double d
             Out out, Out, Out, Out) {
   using namespace attention;
   if (out.numel() == 0) return;
-  const Problem problem{query, key, value, mask, {seed, dropout_p}, float(scale), mean};
+  Problem problem{query, key, value, mask, {seed, dropout_p}, float(scale), mean};
   const Split split(problem, problem.batch, problem.heads * problem.tiles);
-  with_constant<kQueryVectors>(problem.tile_width / kLanes, [&](auto vectors) {
-    parallel_tasks(
-        split.tasks(), [&] { return Forward<decltype(vectors)::value>(problem, out); },
-        [&](int64_t task, auto& forward) { forward.run(split.task(task)); });
-  });
+  run_tasks<Forward>(problem, split, out);
 }
 
 }  // namespace fk::FK_ISA

@@ -2,31 +2,31 @@
 
 namespace fk::FK_ISA::attention {
 
-// Calls body(first slot, count, [centred values | mask]) for each block of live keys.
-template <class Body>
-void MaskedProducts::for_each_block(Body&& body) {
-  const int64_t width = width_;
+// [centred values | mask] at these slots.
+Matrix MaskedProducts::read_block(const Range& slots, int64_t member) {
+  const int64_t width = width_, first = slots.first, count = slots.count();
   const float* const centres = sample_.centres();
-  const Matrix block{block_.reserve(block_keys_ * stride_), stride_};
-  for (int64_t first = 0; first < sample_.live.count; first += block_keys_) {
-    const int64_t count = std::min(block_keys_, sample_.live.count - first);
-    const Matrix values = sample_.values(first, count);
-    for (int64_t i = 0; i < count; ++i)
-      for (int64_t c = 0; c < width; c += kLanes) {
-        const IntVec seen = sample_.seen(first + i, c);
-        store(block.row(i) + c, seen ? load(values.row(i) + c) - load(centres + c) : Vec{});
-        store(block.row(i) + width + c, seen ? splat(1) : Vec{});
-      }
-    body(first, count, block);
-  }
+  const Matrix block{blocks_.data() + member * block_keys_ * stride_, stride_};
+  const Matrix values = sample_.values(first, count, member);
+  for (int64_t i = 0; i < count; ++i)
+    for (int64_t c = 0; c < width; c += kLanes) {
+      const IntVec seen = sample_.seen(first + i, c);
+      store(block.row(i) + c, seen ? load(values.row(i) + c) - load(centres + c) : Vec{});
+      store(block.row(i) + width + c, seen ? splat(1) : Vec{});
+    }
+  return block;
 }
 
 bool MaskedProducts::average(Matrix weights, int64_t queries) {
   const Matrix sums{sums_.reserve(queries * stride_), stride_};
-  for_each_block([&](int64_t first, int64_t count, Matrix block) {
-    multiply(queries, count, 2 * width_, weights.from_row(first).transposed(), block, sums,
-             first > 0);
-  });
+  blocks_.reserve(p_.crew.size * block_keys_ * stride_);
+  sample_.centres();  // before the crew reads them
+  p_.crew.sum(sample_.live.count, blocks(), {sums, queries, 2 * width_}, group_sums_,
+              [&](const Range& slots, int64_t member, Matrix to, bool adds) {
+                multiply(queries, slots.count(), 2 * width_,
+                         weights.from_row(slots.first).transposed(), read_block(slots, member), to,
+                         adds);
+              });
   IntVec faint{};
   for (int64_t i = 0; i < queries; ++i)
     for (int64_t c = 0; c < width_; c += kLanes) {
@@ -63,16 +63,21 @@ void MaskedProducts::differentiate(const Slice& grad, Matrix weights, Matrix wei
   const Matrix transposed{transposed_.reserve(2 * width_ * p_.tile_width), p_.tile_width};
   read_transposed({sums.data, DType::kFloat32, grad.rows, 2 * width_, stride_, 1}, 1, transposed);
 
-  for_each_block([&](int64_t first, int64_t count, Matrix block) {
-    multiply(count, 2 * width_, p_.tile_width, block, transposed, weight_grads.from_row(first),
-             false);
-    if (!value_grads.data) return;
-    multiply(count, grad.rows, width_, weights.from_row(first), sums, block, false);
-    for (int64_t i = 0; i < count; ++i)
-      for (int64_t c = 0; c < width_; c += kLanes) {
-        float* const to = value_grads.row(first + i) + c;
-        store(to, load(to) + (sample_.seen(first + i, c) ? load(block.row(i) + c) : Vec{}));
-      }
+  p_.crew.share(blocks(), [&](const Range own) {
+    for (int64_t b = own.first; b < own.end; ++b) {
+      const Range slots(sample_.live.count, blocks(), b);
+      const int64_t first = slots.first, count = slots.count();
+      const Matrix block = read_block(slots, own.index);
+      multiply(count, 2 * width_, p_.tile_width, block, transposed, weight_grads.from_row(first),
+               false);
+      if (!value_grads.data) continue;
+      multiply(count, grad.rows, width_, weights.from_row(first), sums, block, false);
+      for (int64_t i = 0; i < count; ++i)
+        for (int64_t c = 0; c < width_; c += kLanes) {
+          float* const to = value_grads.row(first + i) + c;
+          store(to, load(to) + (sample_.seen(first + i, c) ? load(block.row(i) + c) : Vec{}));
+        }
+    }
   });
 }
 

@@ -21,15 +21,16 @@ class MaskedProducts {
   void differentiate(const Slice& grad, Matrix weights, Matrix weight_grads, Matrix value_grads);
 
  private:
-  template <class Body>
-  void for_each_block(Body&& body);
+  int64_t blocks() const { return ceil_div(sample_.live.count, block_keys_); }
+  Matrix read_block(const Range& slots, int64_t member);
 
   const Problem& p_;
   Sample& sample_;
   const int64_t width_ = padded(p_.channels);
   const int64_t stride_ = 2 * width_ + kLanes;  // a power of two would crowd the cache's sets
   const int64_t block_keys_ = std::clamp<int64_t>((1 << 15) / stride_, 32, kSumBlock);
-  Scratch<float> rows_, block_, transposed_;
+  Scratch<float> rows_, transposed_, group_sums_;
+  Scratch<float> blocks_;  // one for each member of the crew
   Scratch<float> sums_;  // [queries, stride_]: each channel's average, then 1 / its sum of weights
 };
 

@@ -10,6 +10,9 @@ namespace fk::FK_ISA::attention {
 // A tile is up to this many vectors of one head's queries, with a query in each lane.
 constexpr int kQueryVectors = 4;
 
+// So many of a tile's weights stay in the cache while all their cells are visited.
+constexpr int64_t kBlockWeights = 1 << 14;
+
 // The least sum of weights, measured from all channels' peak, at which a channel keeps its digits.
 constexpr float kFaintest = 0x1p-44f;
 
@@ -23,7 +26,10 @@ struct Problem {
   const int64_t heads = query.size[1], queries = query.size[2], head_dim = query.size[3];
   const int64_t tiles = ceil_div(queries, kQueryVectors* kLanes);  // of each head
   const int64_t tile_width = padded(ceil_div(queries, std::max<int64_t>(tiles, 1)));
+  Crew crew{};  // of each task
 
+  // About the multiplications that one tile takes.
+  double tile_work() const { return double(tile_width) * (keys + 8) * (head_dim + channels + 16); }
   bool has_channel_mask() const { return mask.size[2] > 1; }
   Slice values_of(int64_t sample) const { return Slice::of(value, sample * value.stride[0], 1); }
 
@@ -43,14 +49,6 @@ struct Problem {
   }
 };
 
-// Part `index` of `parts` even parts of [0, count).
-struct Range {
-  Range(int64_t count, int64_t parts, int64_t index)
-      : index(index), first(count * index / parts), end(count * (index + 1) / parts) {}
-  int64_t count() const { return end - first; }
-  const int64_t index, first, end;
-};
-
 struct Task {
   Range samples, heads, tiles;
 };
@@ -63,8 +61,7 @@ class Split {
   Split(const Problem& p, int64_t most_groups, int64_t most_cuts) : p_(p) {
     constexpr double kWorthATask = 1 << 18;
     constexpr int64_t kEnoughTasks = 16;
-    const double work = double(p.batch) * p.heads * p.tiles * p.tile_width * (p.keys + 8) *
-                        (p.head_dim + p.channels + 16);
+    const double work = p.tile_work() * p.batch * p.heads * p.tiles;
     const int64_t worthwhile = std::clamp(work / kWorthATask, 1., 1e9);
     groups = std::min({p.batch, most_groups, worthwhile});
     const int64_t cuts = std::min(most_cuts, std::min(worthwhile, kEnoughTasks) / groups);
@@ -86,5 +83,25 @@ class Split {
  private:
   const Problem& p_;
 };
+
+// Runs each task on a Worker<vectors of a tile>(problem, arguments...). If the tasks would leave
+// half of the threads idle, they take turns instead, with all threads as their crew.
+template <template <int> class Worker, class... Arguments>
+void run_tasks(Problem& p, const Split& split, const Arguments&... arguments) {
+  constexpr double kWorthAThread = 1 << 21;
+  const int64_t tasks = split.tasks();
+  const int64_t blocks = p.keys * p.tile_width / kBlockWeights;
+  const int64_t busy =
+      std::min({double(thread_count), double(blocks), p.tile_work() / kWorthAThread});
+  p.crew.size = busy >= 2 * tasks ? busy : 1;
+  const int64_t turns = p.crew.size > 1 ? tasks : 1;
+  with_constant<kQueryVectors>(p.tile_width / kLanes, [&](auto vectors) {
+    parallel_tasks(
+        tasks / turns, [&] { return Worker<decltype(vectors)::value>(p, arguments...); },
+        [&](int64_t first, auto& worker) {
+          for (int64_t turn = 0; turn < turns; ++turn) worker.run(split.task(first + turn));
+        });
+  });
+}
 
 }  // namespace fk::FK_ISA::attention

@@ -1,8 +1,8 @@
 // The way of rows between tensors and float32 scratch.
 #pragma once
 
+#include "cpu/attention/crew.h"
 #include "cpu/blocks.h"
-#include "cpu/matrix.h"
 
 namespace fk::FK_ISA::attention {
 
@@ -15,7 +15,7 @@ struct RowSet {
 };
 
 // These rows, padded with zeros to whole vectors: in place where that can be, else in `scratch`.
-Matrix read_rows(const Slice& from, RowSet rows, Scratch<float>& scratch);
+Matrix read_rows(const Slice& from, RowSet rows, Scratch<float>& scratch, Crew crew = {});
 
 // In each lane, the number from `low` to `high` that is nearest to 0, or 0 if there is none.
 FK_INLINE Vec nearest_to_zero(Vec low, Vec high) {
@@ -28,7 +28,8 @@ Matrix without_offset(Matrix rows, int64_t count, int64_t columns, Scratch<float
 
 // Row i of `from`, times `scale`, goes to row rows[i] of `to`, whose columns are dense. The other
 // rows become 0. With `add`, it is added instead and the other rows stay.
-void write_rows(Matrix from, float scale, RowSet rows, const Slice& to, bool add = false);
+void write_rows(Matrix from, float scale, RowSet rows, const Slice& to, bool add = false,
+                Crew crew = {});
 
 // to [from.columns, to.row_stride] = scale * the transpose of `from`, padded with zeros.
 inline void read_transposed(const Slice& from, float scale, Matrix to) {

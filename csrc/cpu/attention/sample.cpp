@@ -8,7 +8,7 @@ void Sample::move_to(int64_t sample) {
   if (sample == index) return;
   index = sample;
   find_live_keys();
-  count_held_ = 0;
+  for (Window& window : windows_) window.count = 0;
   has_centres_ = false;
   form = fastest_form();
 }
@@ -66,22 +66,30 @@ void Sample::find_live_keys() {
   for (int64_t w = 0; w < words; ++w) empty_channels -= __builtin_popcountll(ever[w]);
 }
 
-Matrix Sample::values(int64_t first, int64_t count) {
-  if (first < first_held_ || first + count > first_held_ + count_held_) {
-    values_ = read_rows(p_.values_of(index), {count, live.indices + first}, value_memory_);
-    first_held_ = first;
-    count_held_ = count;
+int64_t Sample::cells_before(int64_t slot) const {
+  if (!p_.has_channel_mask()) return slot * p_.channels;
+  int64_t cells = 0;
+  for (int64_t w = 0; w < slot * words_; ++w) cells += __builtin_popcountll(bits_[w]);
+  return cells;
+}
+
+Matrix Sample::values(int64_t first, int64_t count, int64_t member, Crew readers) {
+  Window& held = windows_[member];
+  if (first < held.first || first + count > held.first + held.count) {
+    held.rows = read_rows(p_.values_of(index), {count, live.indices + first}, held.memory, readers);
+    held.first = first;
+    held.count = count;
   }
-  return values_.from_row(first - first_held_);
+  return held.rows.from_row(first - held.first);
 }
 
 const float* Sample::centres() {
   if (!has_centres_) find_centres();
-  has_centres_ = true;
   return centres_.data();
 }
 
 void Sample::find_centres() {
+  has_centres_ = true;
   const int64_t width = padded(p_.channels);
   float *const lowest = lowest_.reserve(width), *const highest = centres_.reserve(width);
   std::fill_n(lowest, width, kInfinity);

@@ -1,6 +1,8 @@
 // What one sample observed: its live keys, its mask as bits, and the centre of each channel.
 #pragma once
 
+#include <vector>
+
 #include "cpu/attention/problem.h"
 
 namespace fk::FK_ISA::attention {
@@ -29,8 +31,13 @@ class Sample {
   // Whether some channel gives the mean of its values.
   bool has_means() const { return p_.mean && p_.keys > 0 && empty_channels > 0; }
 
-  // [count, C]: the values at these slots, masked or not. The next call may overwrite them.
-  Matrix values(int64_t first, int64_t count);
+  // The number of observed cells at the slots before this one.
+  int64_t cells_before(int64_t slot) const;
+
+  // [count, C]: the values at these slots, masked or not, for one member of the crew. Its next call
+  // may overwrite them.
+  Matrix values(int64_t first, int64_t count, int64_t member = 0, Crew readers = {});
+  Matrix all_values() { return values(0, live.count, 0, p_.crew); }
 
   // [padded C]. Values of one sign are measured from the one nearest to 0. That makes none of them
   // larger, and keeps the digits of the gradients, which depend on their differences alone.
@@ -44,6 +51,13 @@ class Sample {
   Form form = Form::kCells;
 
  private:
+  // The values at some slots.
+  struct Window {
+    Scratch<float> memory;
+    Matrix rows{};
+    int64_t first = 0, count = 0;
+  };
+
   static FK_INLINE IntVec lanes_of(const uint64_t* words, int64_t c) {
     const int32_t bits = words[c >> 6] >> (c & 63);
     return (bits & (1 << lane_numbers())) != 0;
@@ -58,9 +72,8 @@ class Sample {
   const int64_t bits_stride_ = p_.has_channel_mask() ? words_ : 0;
   Scratch<int32_t> live_keys_;
   Scratch<uint64_t> bits_, ever_;  // [live or 1, words_] and [words_]: a bit for each channel
-  Scratch<float> value_memory_, lowest_, centres_;
-  Matrix values_{};
-  int64_t first_held_ = 0, count_held_ = 0;  // the slots in `values_`
+  Scratch<float> lowest_, centres_;
+  std::vector<Window> windows_ = std::vector<Window>(p_.crew.size);
   bool has_centres_ = false;
 };
 

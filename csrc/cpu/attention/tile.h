@@ -58,27 +58,26 @@ class Tile {
     weighed_ = 0;
     scores_ = nullptr;
     const int64_t count = sample_.live.count;
-    Row* const scores = weights_ = rows(weight_memory_, count);
-    FK_EACH_VECTOR(v) peak_[v] = splat(-kInfinity);
-    for (int64_t first = 0; first < count; first += kScoreBlock) {
-      const int64_t end = std::min(count, first + kScoreBlock);
-      multiply(end - first, p_.head_dim, kWidth, keys.from_row(first), queries,
-               matrix(scores + first), false);
-      Row peak;  // a copy that no call outlives, so that it stays in registers
-      FK_EACH_VECTOR(v) peak[v] = peak_[v];
-      for (int64_t i = first; i < end; ++i) FK_EACH_VECTOR(v) peak[v] = max(scores[i][v], peak[v]);
-      FK_EACH_VECTOR(v) peak_[v] = peak[v];
-    }
+    weights_ = rows(weight_memory_, count);
+    Row* const peaks = rows(peak_memory_, p_.crew.size);
+    p_.crew.share(count, [&](const Range& own) { score_slots(own, peaks[own.index]); });
+    for (int64_t member = 1; member < std::min(p_.crew.size, count); ++member)
+      FK_EACH_VECTOR(v) peaks[0][v] = max(peaks[member][v], peaks[0][v]);
+    // A lone thread weighs each block just before its use. A crew could not, while it reads them.
+    if (p_.crew.size > 1) weights();
   }
 
   // [live]: exp(score - the query's peak), at least for the slots before `end`.
   Row* weights(int64_t end) {
-    Row* const all = weights_;
-    Row peak;
-    FK_EACH_VECTOR(v) peak[v] = peak_[v];
-    for (int64_t i = weighed_; i < end; ++i) FK_EACH_VECTOR(v) all[i][v] = exp(all[i][v] - peak[v]);
-    weighed_ = std::max(weighed_, end);
-    return all;
+    if (end <= weighed_) return weights_;
+    p_.crew.share(end - weighed_, [&](const Range own) {
+      Row *const rest = weights_ + weighed_, peak;
+      FK_EACH_VECTOR(v) peak[v] = peak_memory_[v];
+      for (int64_t i = own.first; i < own.end; ++i)
+        FK_EACH_VECTOR(v) rest[i][v] = exp(rest[i][v] - peak[v]);
+    });
+    weighed_ = end;
+    return weights_;
   }
   Row* weights() { return weights(sample_.live.count); }
 
@@ -123,15 +122,28 @@ class Tile {
   }
 
  private:
-  static constexpr int64_t kScoreBlock = 96;
+  void score_slots(const Range slots, Row& highest) const {
+    constexpr int64_t kScoreBlock = 96;
+    Row* const scores = weights_;
+    FK_EACH_VECTOR(v) highest[v] = splat(-kInfinity);
+    for (int64_t first = slots.first; first < slots.end; first += kScoreBlock) {
+      const int64_t end = std::min(slots.end, first + kScoreBlock);
+      multiply(end - first, p_.head_dim, kWidth, keys_.from_row(first), queries_,
+               matrix(scores + first), false);
+      Row peak;  // a copy that no call outlives, so that it stays in registers
+      FK_EACH_VECTOR(v) peak[v] = highest[v];
+      for (int64_t i = first; i < end; ++i) FK_EACH_VECTOR(v) peak[v] = max(scores[i][v], peak[v]);
+      FK_EACH_VECTOR(v) highest[v] = peak[v];
+    }
+  }
 
   const Problem& p_;
   const Sample& sample_;
   Matrix keys_{}, queries_{};
-  Row peak_{};
   Row *weights_ = nullptr, *scores_ = nullptr;
   int64_t weighed_ = 0, first_query_ = 0, first_hash_row_ = 0;
   Scratch<Vec> weight_memory_, score_memory_;
+  Scratch<Vec> peak_memory_;  // a row for each member of the crew; the first ends up the highest
 };
 
 }  // namespace fk::FK_ISA::attention
