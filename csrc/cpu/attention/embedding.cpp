@@ -36,13 +36,16 @@ struct Waves {
 
   // `live` may be null. The features of the other times are 0.
   template <class T>
-  void embed(const float* times, const bool* live, int64_t rows, T* to) const {
-    for (int64_t row = 0; row < rows; ++row)
+  void embed(In times, const bool* live, T* to) const {
+    constexpr int64_t kSineCost = 2;
+    const float* const time = times.as<float>();
+    parallel_for(times.numel(), kSineCost * padded(count), [*this, time, live, to](int64_t row) {
       for_each_vector(count, [&](int64_t i, int64_t n) {
         if (live && !live[row]) return store(to + row * count + i, Vec{}, n);
-        const Vec x = angles(times[row], i, n);
+        const Vec x = angles(time[row], i, n);
         store(to + row * count + i, is_affine(i) ? x : sine(x, 0), n);
       });
+    });
   }
 
   // sums is [2, count]: the gradients of the frequencies and of the phases.
@@ -98,24 +101,18 @@ void count_observations(const uint8_t* mask, const bool* live, int64_t keys, int
 void embed_series(In times, In query_times, In frequencies, In phases, In, In mask, bool,
                   Out key_features, Out query_features, Out count_features, Out live) {
   const Waves waves(frequencies, phases);
-  const int64_t batch = times.size[0], keys = times.size[1], queries = query_times.size[1];
-  const int64_t width = mask.size[2], channels = count_features.size[2] / 2;
+  const int64_t keys = times.size[1], width = mask.size[2], channels = count_features.size[2] / 2;
   with_float_type(key_features.dtype, [&](auto type) {
     using T = decltype(type);
-    const int64_t cost = (keys + queries) * waves.count + keys * width;
-    parallel_for(std::max(batch, query_times.size[0]), cost, [&](int64_t b) {
-      if (b < query_times.size[0])
-        waves.embed(query_times.as<float>() + b * queries, nullptr, queries,
-                    query_features.as<T>() + b * queries * waves.count);
-      if (b >= batch) return;
+    parallel_for(times.size[0], keys * (width + 1), [&](int64_t b) {
       const uint8_t* const seen = mask.as<uint8_t>() + b * keys * width;
       bool* const alive = live.as<bool>() + b * keys;
       find_live(seen, keys, width, alive);
-      waves.embed(times.as<float>() + b * keys, alive, keys,
-                  key_features.as<T>() + b * keys * waves.count);
       count_observations(seen, alive, keys, width, channels,
                          count_features.as<T>() + b * 2 * channels);
     });
+    waves.embed(times, live.as<bool>(), key_features.as<T>());
+    waves.embed(query_times, nullptr, query_features.as<T>());
   });
 }
 
