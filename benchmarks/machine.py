@@ -1,5 +1,6 @@
 """The hardware, the versions, and the limits that this machine is measured to have."""
 
+import collections
 import functools
 import importlib.metadata
 import platform
@@ -20,10 +21,8 @@ def describe():
         hardware = torch.cuda.get_device_name()
         versions["triton"] = importlib.metadata.version("triton")
     else:
-        info = Path("/proc/cpuinfo")
-        model = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
-        name = model[1] if model else platform.machine()
-        hardware = f"{name}, {native_module().instruction_set()}, {torch.get_num_threads()} threads"
+        threads = torch.get_num_threads()
+        hardware = f"{_processor()}, {native_module().instruction_set()}, {threads} threads"
     main_dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
     return {
         "hardware": hardware,
@@ -33,14 +32,35 @@ def describe():
     }
 
 
-@functools.cache
+def _processor():
+    """Virtual machines give several generations one name, whose results must not be mixed."""
+    info = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"^(.*?)\s*: (.*)", info.read_text() if info.exists() else "", re.M))
+    if "cpu family" not in fields:
+        return platform.machine()
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
+
+
+def _best_so_far(measure):
+    """Measures again at each call. One reading of a busy machine would flatter every case."""
+    readings = collections.defaultdict(list)
+
+    @functools.wraps(measure)
+    def best(*arguments):
+        readings[arguments].append(measure(*arguments))
+        return max(readings[arguments])
+
+    return best
+
+
+@_best_so_far
 def bandwidth():
     """Bytes read and written in a second, in place, on far more data than the caches hold."""
     x = torch.ones(2**27, device=DEVICE)
     return 2 * x.nbytes / _best_seconds(x.neg_)
 
 
-@functools.cache
+@_best_so_far
 def arithmetic_peak(dtype):
     """Operations in a second of the fastest library product."""
     if DEVICE == "cuda":
@@ -57,7 +77,7 @@ def arithmetic_peak(dtype):
 
 def _best_seconds(call):
     times = []
-    for _ in range(6):
+    for _ in range(4):
         start = time.perf_counter()
         call()
         if DEVICE == "cuda":

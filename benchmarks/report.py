@@ -75,6 +75,7 @@ def draw_chart():
         figure.subplots(1, len(_machines()), squeeze=False)[0], _machines(), strict=True
     ):
         dtype, main, _ = _named_races(folder)
+        main.sort(key=lambda race: race.ours["workload"])  # the same order for every machine
         races = [race for subject in CHARTED for race in main if race.ours["subject"] == subject]
         names = [f"{race.ours['subject']}, {race.ours['workload']}" for race in races]
         colours = [f"C{CHARTED.index(race.ours['subject'])}" for race in races]
