@@ -155,7 +155,7 @@ def add_lone_score_grads(
 def _has_remainder(saved: tl.tensor, every: tl.tensor, INPUT: tl.constexpr) -> tl.tensor:
     """A lone channel's inverse is its leading key's share. 16 bits need none for a lesser one."""
     LEAST_SHARE: tl.constexpr = 0.0 if INPUT.is_fp32() else 0.99
-    return tl.where(saved > 0, every, -saved > LEAST_SHARE)
+    return (tl.where(every, saved, 0.0) > 0) | (-saved > LEAST_SHARE)
 
 
 @triton.jit
