@@ -153,9 +153,12 @@ def add_lone_score_grads(
 
 @triton.jit
 def _has_remainder(saved: tl.tensor, every: tl.tensor, INPUT: tl.constexpr) -> tl.tensor:
-    """A lone channel's inverse is its leading key's share. 16 bits need none for a lesser one."""
+    """A shared channel has one if `every` is set, and a lone one if a key may lead it.
+
+    A lone channel's inverse is its leading key's share. 16 bits can spare the digits below 99%.
+    """
     LEAST_SHARE: tl.constexpr = 0.0 if INPUT.is_fp32() else 0.99
-    return (tl.where(every, saved, 0.0) > 0) | (-saved > LEAST_SHARE)
+    return tl.where(saved > 0, tl.where(every, 1.0, 0.0), -saved) > LEAST_SHARE
 
 
 @triton.jit
