@@ -86,9 +86,8 @@ def key_grad_kernel(
                 first_tile if TILES > 1 else 0, end_tile if TILES > 1 else 1, num_stages=1
             ):
                 c = tile * BC + tl.arange(0, BC)
-                peak_notes, other_notes, doubt_notes = notes_of(
-                    notes, head, tile, queries, TILES, BC
-                )[:3]
+                tile_notes = notes_of(notes, head, tile, queries, TILES, BC)
+                peak_notes, other_notes, doubt_notes = tile_notes[:3]
                 x = load_tile(packed_rows, live, c, CP)
                 if PACKED > CP:
                     seen = load_tile(packed_rows + CP, live, c, CP)

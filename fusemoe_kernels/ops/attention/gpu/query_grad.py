@@ -128,9 +128,8 @@ def query_grad_kernel(
             written = writes[:, None] & (c < CP)[None, :]
             to = sums_grad + (head.to(tl.int64) * queries + i)[:, None] * SUMS + c[None, :]
             tl.store(to, top_grad, written)
-            peak_notes, other_notes, doubt_notes = notes_of(notes, head, tile, queries, TILES, BC)[
-                :3
-            ]
+            tile_notes = notes_of(notes, head, tile, queries, TILES, BC)
+            peak_notes, other_notes, doubt_notes = tile_notes[:3]
             tl.store(peak_notes + i, peak, writes)
             if PACKED > CP:
                 bottom_factors = operand(bottom_grad, INPUT)
