@@ -194,7 +194,7 @@ class Backward {
     Row* const all = Tile::rows(score_grads_, p_.crew.size * longest);
     propagate(cells.blocks, outlet, [&](const Range& slots, int64_t member) {
       Row* const score_grads = all + member * longest;
-      softmax_.template differentiate<kDropout>(slots.index, grads, score_grads, cell_grads);
+      softmax_.template differentiate<kDropout>(slots, grads, score_grads, cell_grads);
       return score_grads;
     });
   }

@@ -58,8 +58,8 @@ class CellSoftmax {
   // Sets the gradient of one block's scores: over a key's cells, the sum of
   // weight * grad * (value - the average). Adds to each cell's gradient, unless that is null.
   template <bool kDropout>
-  void differentiate(int64_t block, const Row* grads, Row* score_grads, float* cell_grads) {
-    std::memset(score_grads, 0, cells.slots_of(block).count() * sizeof(Row));
+  void differentiate(const Range block, const Row* grads, Row* score_grads, float* cell_grads) {
+    std::memset(score_grads, 0, block.count() * sizeof(Row));
     for_each_channel([&](int64_t c, auto weight) {
       differentiate_run<kDropout>(block, c, weight, grads[c], score_grads, cell_grads);
     });
@@ -171,15 +171,15 @@ class CellSoftmax {
   }
 
   template <bool kDropout, class Weight>
-  FK_INLINE void differentiate_run(int64_t block, int64_t c, const Weight weight, const Row& grads,
-                                   Row* __restrict score_grads, float* cell_grads) const {
+  FK_INLINE void differentiate_run(const Range& block, int64_t c, const Weight weight,
+                                   const Row& grads, Row* __restrict score_grads,
+                                   float* cell_grads) const {
     const int32_t* const slots = cells.slots.data();
     const float* const values = cells.values.data();
-    const int64_t first_slot = cells.slots_of(block).first;
     Row grad, average, remainder;
     FK_EACH_VECTOR(v) grad[v] = grads[v], average[v] = averages_[c][v];
     FK_EACH_VECTOR(v) remainder[v] = remainders_[c][v];
-    for (auto [i, end] = cells.run(block, c); i < end; ++i) {
+    for (auto [i, end] = cells.run(block.index, c); i < end; ++i) {
       const int64_t slot = slots[i];
       const Vec value = splat(values[i]);
       const uint32_t key = kDropout ? tile_.dropout_key(sample_.live[slot], c) : 0;
@@ -187,7 +187,7 @@ class CellSoftmax {
       FK_EACH_VECTOR(v) {
         const IntVec stays = kept<kDropout>(key, v);
         const Vec share = weight(slot, v) * grad[v];
-        score_grads[slot - first_slot][v] +=
+        score_grads[slot - block.first][v] +=
             share * ((stays ? value : Vec{}) - average[v] - remainder[v]);
         value_grad += stays ? share : Vec{};
       }

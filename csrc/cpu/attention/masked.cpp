@@ -6,7 +6,7 @@ namespace fk::FK_ISA::attention {
 Matrix MaskedProducts::read_block(const Range& slots, int64_t member) {
   const int64_t width = width_, first = slots.first, count = slots.count();
   const float* const centres = sample_.centres();
-  const Matrix block{blocks_.data() + member * block_keys_ * stride_, stride_};
+  const Matrix block{block_memory_.data() + member * block_keys_ * stride_, stride_};
   const Matrix values = sample_.values(first, count, member);
   for (int64_t i = 0; i < count; ++i)
     for (int64_t c = 0; c < width; c += kLanes) {
@@ -19,7 +19,7 @@ Matrix MaskedProducts::read_block(const Range& slots, int64_t member) {
 
 bool MaskedProducts::average(Matrix weights, int64_t queries) {
   const Matrix sums{sums_.reserve(queries * stride_), stride_};
-  blocks_.reserve(p_.crew.size * block_keys_ * stride_);
+  block_memory_.reserve(p_.crew.size * block_keys_ * stride_);
   sample_.centres();  // before the crew reads them
   p_.crew.sum(sample_.live.count, blocks(), {sums, queries, 2 * width_}, group_sums_,
               [&](const Range& slots, int64_t member, Matrix to, bool adds) {

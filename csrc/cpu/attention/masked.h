@@ -30,7 +30,7 @@ class MaskedProducts {
   const int64_t stride_ = 2 * width_ + kLanes;  // a power of two would crowd the cache's sets
   const int64_t block_keys_ = std::clamp<int64_t>((1 << 15) / stride_, 32, kSumBlock);
   Scratch<float> rows_, transposed_, group_sums_;
-  Scratch<float> blocks_;  // one for each member of the crew
+  Scratch<float> block_memory_;  // one for each member of the crew
   Scratch<float> sums_;  // [queries, stride_]: each channel's average, then 1 / its sum of weights
 };
 

@@ -80,7 +80,7 @@ def key_grad_kernel(
         k = load_tile(k_rows, live, d, D)
         packed_rows = packed + (b.to(tl.int64) * keys + j) * PACKED
         first_row = head.to(tl.int64) * queries
-        any_lone, doubts = tl.zeros([BQ], tl.float32), tl.zeros([BQ], tl.float32)
+        any_lone = tl.zeros([BQ], tl.float32)  # channels done alone, or in doubt
         if seed is None:
             for tile in tl.range(
                 first_tile if TILES > 1 else 0, end_tile if TILES > 1 else 1, num_stages=1
@@ -109,13 +109,13 @@ def key_grad_kernel(
                     else:
                         grads += other[None, :]
                     doubt = tl.load(doubt_notes + i, asked, 0.0)
-                    doubts += doubt
+                    any_lone += doubt
                     # Queries in doubt get no weight here, and all of it below.
                     peak = tl.where(doubt > 0, INFINITY, tl.load(peak_notes + i, asked, 0.0))
                     grads *= below(scores, peak[None, :], live[:, None], INPUT)
                     total = dot(operand(grads, INPUT), operand(q, INPUT), total, PRECISION)
 
-        if True if seed is not None else tl.max(any_lone + doubts) > 0:
+        if True if seed is not None else tl.max(any_lone) > 0:
             for first in tl.range(0, queries, BQ, num_stages=1):
                 i = first + tl.arange(0, BQ)
                 asked, q_rows = i < queries, rows_at(query, i, query_row, UNIT)
