@@ -26,8 +26,14 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def round_to_tf32(x: tl.tensor) -> tl.tensor:
     """The nearest float32 that a tf32 product reads whole. Tensor cores would truncate."""
-    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+    if INTERPRETED:
+        bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+        rounded = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+    else:
+        rounded = tl.inline_asm_elementwise(
+            "cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1
+        )
+    return rounded
 
 
 @triton.jit
@@ -38,8 +44,9 @@ def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """total + a @ b in float32; `total` may be None. PRECISION applies to float32 tiles."""
+    a, b = _as_read(a, PRECISION), _as_read(b, PRECISION)
     if INTERPRETED:
-        result = tl.dot(_as_read(a, PRECISION), _as_read(b, PRECISION), total, "ieee")
+        result = tl.dot(a, b, total, "ieee")
     elif a.dtype == tl.float32:
         result = tl.dot(a, b, total, input_precision=PRECISION)
     else:
@@ -64,11 +71,12 @@ def dot_rows(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constex
 
 @triton.jit
 def _as_read(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """For the interpreter, which would keep the 13 bits that one tf32 pass cuts off."""
-    wide = x.to(tl.float32)
+    """An operand as a product takes it. The interpreter multiplies only float32."""
     if PRECISION == "tf32" and x.dtype == tl.float32:
-        wide = (wide.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
-    return wide
+        x = round_to_tf32(x)
+    if INTERPRETED:
+        x = x.to(tl.float32)
+    return x
 
 
 @triton.jit
