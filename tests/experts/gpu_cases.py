@@ -42,7 +42,7 @@ CASES = [
     Case(MANY, (72, 72, 128), torch.bfloat16, NARROW),
     Case(MANY, (37, 73, 29), torch.float16, NARROW),
     Case(MANY, (128, 72, 72), torch.float32, NARROW, autocast=torch.float16),
-    Case(MANY, (36, 72, 28), torch.float32, RECOMPUTED),
+    Case(MANY, (36, 72, 28), torch.float32, NARROW),
     Case(MANY, (128, 40, 72), torch.float32, RECOMPUTED),
     Case(MANY, (132, 64, 8), torch.float32, GENERAL),
     Case(MANY, (264, 136, 136), torch.float16, GENERAL),

@@ -5,6 +5,7 @@ import torch
 
 import fusemoe_kernels as fk
 from fusemoe_kernels.accuracy import TOLERANCES, relative_error
+from fusemoe_kernels.ops.experts import functions
 from tests.experts.cases import (
     PARAMETERS,
     ffn_inputs,
@@ -17,6 +18,8 @@ from tests.support.compare import assert_matches_reference
 from tests.support.targets import TRITON, on_targets
 
 pytest.importorskip("triton")
+from triton import TritonError
+
 from fusemoe_kernels.ops.experts.gpu import product, tiles
 from fusemoe_kernels.runtime import triton_launch
 from tests.experts.gpu_cases import (
@@ -95,8 +98,8 @@ def test_grouped_linear_splits_both_of_its_products(target, kernels, monkeypatch
     assert kernels == ["split_product", "product"] * 2 + ["weight_grad", "linear_bias", "sum_parts"]
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["narrow", "general"])
-def test_an_expert_with_most_rows_is_summed_in_pieces(target, monkeypatch, dtype):
+@pytest.mark.parametrize("width", [16, 72], ids=["narrow", "general"])
+def test_an_expert_with_most_rows_is_summed_in_pieces(target, monkeypatch, width):
     spans, new_parts = [], tiles.Groups.new_parts
 
     def recording(groups, gradient, span):
@@ -105,7 +108,7 @@ def test_an_expert_with_most_rows_is_summed_in_pieces(target, monkeypatch, dtype
 
     monkeypatch.setattr(tiles.Groups, "new_parts", recording)
     plan = plan_with_counts(target.device, [1, 0, 1025, 0])
-    assert_matches_reference(fk.expert_ffn, **ffn_inputs(plan, 16, 24, 8, dtype))
+    assert_matches_reference(fk.expert_ffn, **ffn_inputs(plan, width, 24, 8))
     assert len(spans) == 2
     assert max(spans) < 1025 / 2
 
@@ -210,3 +213,11 @@ def test_an_idle_expert_gets_zero_gradients_whatever_its_weights_hold(target, wi
 def test_the_most_experts(target):
     plan = fk.route(torch.tensor([[4095], [0], [2048], [4095]], device=target.device), 4096)
     assert_matches_reference(fk.expert_ffn, **ffn_inputs(plan, 8, 8, 8, torch.float16, bias=False))
+
+
+def test_an_activation_that_the_kernels_do_not_list_is_refused(target, monkeypatch):
+    monkeypatch.setattr(functions, "ACTIVATIONS", (*functions.ACTIVATIONS, "mish"))
+    inputs = ffn_inputs(plan_with_counts(target.device, [3]), 8, 8, 8, activation="mish")
+    with pytest.raises(TritonError) as caught:
+        fk.expert_ffn(**inputs)
+    assert "unknown activation" in str(caught.getrepr(style="native"))

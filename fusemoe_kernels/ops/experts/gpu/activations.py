@@ -68,6 +68,7 @@ def activate(
         hidden = z * share
         slope = share + hidden * (1 - share) * (1.5957691216057308 + 0.21406444881780073 * (z * z))
     else:
+        tl.static_assert(ACTIVATION == "silu" or ACTIVATION == "swiglu", "unknown activation")
         share = tl.sigmoid(z)
         hidden = z * share
         slope = share + hidden * (1 - share)

@@ -43,6 +43,10 @@ class Groups(NamedTuple):
         }
         return cls(counts, offsets, choices, rows, experts, dtype, card(counts.device), constants)
 
+    def constants_for(self, gather: bool) -> dict[str, Any]:
+        """Only a gather needs K. Without it, one compiled kernel serves every k."""
+        return self.constants if gather else self.constants | {"K": 1}
+
     def pieces(self, span: int) -> int:
         return self.rows // span + self.experts
 

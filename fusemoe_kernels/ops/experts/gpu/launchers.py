@@ -18,12 +18,13 @@ from fusemoe_kernels.ops.experts.gpu.groups import Groups
 from fusemoe_kernels.ops.experts.gpu.hidden_grad import Inputs, hidden_grad
 from fusemoe_kernels.ops.experts.gpu.narrow_backward import narrow_backward
 from fusemoe_kernels.ops.experts.gpu.narrow_forward import narrow_forward
-from fusemoe_kernels.ops.experts.gpu.parts import Gradients, Spans, sum_parts
+from fusemoe_kernels.ops.experts.gpu.parts import Gradients, Spans, sum_choices, sum_parts
 from fusemoe_kernels.ops.experts.gpu.product import product
 from fusemoe_kernels.ops.experts.gpu.tiles import narrow_tile, worth_casting
 from fusemoe_kernels.ops.experts.gpu.weight_grad import Layer, weight_parts
 from fusemoe_kernels.ops.routing.kernels import ROUTING
 from fusemoe_kernels.runtime import kernel_op
+from fusemoe_kernels.runtime.availability import obstacle
 from fusemoe_kernels.runtime.dropout import keep_scale, keep_threshold
 
 
@@ -104,7 +105,10 @@ def ffn_forward(
             kept=kept,
         )
         product(groups, hidden, w2, b2, y, transposed=True)
-    kernel_op.launch(ROUTING, "sum_choices", "native", x.device, [y, weights, slots, out])
+    if obstacle("native", x.device) is None:  # it needs no compile, and launches sooner
+        kernel_op.launch(ROUTING, "sum_choices", "native", x.device, [y, weights, slots, out])
+    else:
+        sum_choices(y, weights, slots, out)
 
 
 def ffn_backward(

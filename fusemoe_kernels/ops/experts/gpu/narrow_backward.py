@@ -1,4 +1,4 @@
-"""The backward pass of narrow experts in 16 bits, but for the product that gives x's gradient.
+"""The backward pass of narrow experts, but for the product that gives x's gradient.
 
 A program holds a block of an expert's hidden units, with their weights and those weights'
 gradients, and streams rows past them. It recomputes the hidden layer, and of all that has size

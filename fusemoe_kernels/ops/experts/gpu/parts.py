@@ -53,9 +53,9 @@ def sum_parts(
         0 if part is grad or grad is None else grad.numel() // groups.experts
         for part, grad in zip(parts[2:], grads[2:], strict=True)
     )
-    width_block, term_block = tile_size(width, 16, 256), tile_size(terms, 4, 256)
+    token_programs, width_block = _token_tiles(tokens, width)
+    term_block = tile_size(terms, 4, 256)
     elements, bias_block = _ELEMENTS.value, _BIAS_BLOCK.value
-    token_programs = ceil_div(tokens, elements // width_block) * ceil_div(width, width_block)
     choice_programs = ceil_div(tokens * k, elements // term_block) if terms else 0
     expert_programs = ceil_div(w1, elements) + ceil_div(w2, elements)
     expert_programs += ceil_div(b1, bias_block) + ceil_div(b2, bias_block)
@@ -81,6 +81,33 @@ def sum_parts(
         BD=width_block,
         BT=term_block,
     )
+
+
+def sum_choices(y: Tensor, weights: Tensor, slots: Tensor, out: Tensor) -> None:
+    """The routing kernel of this name, for where the CUDA extension does not run."""
+    (tokens, k), width = slots.shape, y.shape[1]
+    programs, columns = _token_tiles(tokens, width)
+    launch(_sum_choices_kernel, programs, y, weights, slots, out, tokens, K=k, D=width, BD=columns)
+
+
+def _token_tiles(tokens: int, width: int) -> tuple[int, int]:
+    """The programs that _sum_token_rows needs, and the columns that each takes."""
+    columns = tile_size(width, 16, 256)
+    return ceil_div(tokens, _ELEMENTS.value // columns) * ceil_div(width, columns), columns
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _sum_choices_kernel(
+    y: tl.tensor,  # [rows, D]
+    weights: tl.tensor,  # [tokens, K], float32
+    slots: tl.tensor,  # [tokens, K], int64
+    out: tl.tensor,  # [tokens, D]
+    tokens: tl.tensor,
+    K: tl.constexpr,
+    D: tl.constexpr,
+    BD: tl.constexpr,
+) -> None:
+    _sum_token_rows(tl.program_id(0), y, weights, out, slots, tokens, K, D, BD)
 
 
 @triton.jit(do_not_specialize=["tokens", "token_programs", "w_span", "b1_span", "b2_span"])
@@ -124,7 +151,7 @@ def _sum_parts_kernel(
     at = _sum_pieces(at, w2_parts, w2_grad, counts, offsets, w_span, E, W2, _ELEMENTS)
     if D > 0:  # noqa: SIM102 (this test is the compiler's, the next the program's)
         if (at >= 0) & (at < token_programs):
-            _sum_token_rows(at, x_parts, x_grad, slots, tokens, K, D, BD)
+            _sum_token_rows(at, x_parts, None, x_grad, slots, tokens, K, D, BD)
     if TERMS > 0:  # noqa: SIM102
         if at >= token_programs:
             _sum_row_terms(
@@ -167,14 +194,15 @@ def _sum_pieces(
 def _sum_token_rows(
     program: tl.tensor,
     parts: tl.tensor,
-    grad: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
     slots: tl.tensor,
     num_tokens: tl.tensor,
     K: tl.constexpr,
     D: tl.constexpr,
     BD: tl.constexpr,
 ) -> None:
-    """grad[t] = the sum of token t's rows."""
+    """out[t] = the sum of token t's rows, times their weights unless those are None."""
     BLOCKS: tl.constexpr = triton.cdiv(D, BD)
     AT_ONCE: tl.constexpr = _ELEMENTS // BD
     tokens = (program // BLOCKS).to(tl.int64) * AT_ONCE + tl.arange(0, AT_ONCE)
@@ -182,8 +210,11 @@ def _sum_token_rows(
     total = tl.zeros([AT_ONCE, BD], tl.float32)
     for j in range(K):
         rows = tl.load(slots + tokens * K + j, tokens < num_tokens, -1)
-        total += load_tile(parts, rows, rows >= 0, columns, exist, D, tl.float32)
-    store_tile(grad, tokens, tokens < num_tokens, columns, exist, D, total)
+        tile = load_tile(parts, rows, rows >= 0, columns, exist, D, tl.float32)
+        if weights is not None:
+            tile *= tl.load(weights + tokens * K + j, rows >= 0, 0.0)[:, None]
+        total += tile
+    store_tile(out, tokens, tokens < num_tokens, columns, exist, D, total)
 
 
 @triton.jit

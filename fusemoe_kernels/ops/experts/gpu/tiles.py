@@ -76,8 +76,7 @@ NARROW = {
         "portable": (Tile(128, 64, 64, 4, 2), Tile(128, 128, 64, 8, 2), Tile(64, 256, 32, 4, 2)),
         "mixed": _MODEST,
         "odd": _MODEST,
-        # Triton 3.6 turns some chained float32 products into code that faults. These have the
-        # shapes and warps of the attention forward's, which are known to run.
+        # Chained float32 products of these shapes and warps are known to run on an H100.
         "float32": (Tile(32, 64, 32, 4, 2), Tile(32, 128, 32, 4, 2)),
     },
     "backward": {
@@ -85,7 +84,7 @@ NARROW = {
         "portable": _MODEST[:1],
         "mixed": _MODEST,
         "odd": _MODEST[:1],
-        "float32": (),
+        "float32": (Tile(32, 64, 32, 4, 2),),
     },
 }
 
