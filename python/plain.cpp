@@ -8,13 +8,31 @@ namespace fk {
 namespace {
 
 // They live as long as the process.
-PyObject *tensor_type, *parameter_type, *is_neg;
+PyObject *tensor_type, *parameter_type, *is_neg, *untyped_storage, *nbytes, *storage_offset;
 
 bool is_tensor(PyObject* object) {
   return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(tensor_type));
 }
 
 bool is_empty(const dlpack::View& view) { return std::count(view.size, view.size + view.rank, 0); }
+
+py::object call(py::handle object, PyObject* method) {
+  const auto result =
+      py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(object.ptr(), method));
+  if (!result) throw py::error_already_set();
+  return result;
+}
+
+// Whether the storage reaches the last element. That of torch's lazy zeros does not, nor one that
+// was freed or shrunk under the tensor.
+bool is_stored(PyObject* tensor, const dlpack::View& view) {
+  if (is_empty(view)) return true;
+  if (!view.base) return false;
+  int64_t last = PyLong_AsLongLong(call(tensor, storage_offset).ptr());
+  for (int axis = 0; axis < view.rank; ++axis) last += (view.size[axis] - 1) * view.stride[axis];
+  const int64_t held = PyLong_AsLongLong(call(call(tensor, untyped_storage), nbytes).ptr());
+  return (last + 1) * (view.bits / 8) <= held;
+}
 
 // No subclass, and dense, in the memory of a CPU or a GPU.
 bool read_plain(PyObject* object, dlpack::View& view) {
@@ -24,8 +42,7 @@ bool read_plain(PyObject* object, dlpack::View& view) {
     PyErr_Clear();
     return false;
   }
-  const bool stored = view.base || is_empty(view);  // torch's lazy zeros are not
-  return stored && (view.device == dlpack::kCpu || view.device == dlpack::kCuda);
+  return (view.device == dlpack::kCpu || view.device == dlpack::kCuda) && is_stored(object, view);
 }
 
 // As torch defines it: the stride of an axis of size 1 means nothing.
@@ -37,11 +54,7 @@ bool is_contiguous(const dlpack::View& view) {
 }
 
 // Whether the memory holds the negatives of the values, as in `z.conj().imag`.
-bool is_negated(PyObject* tensor) {
-  const auto answer = py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor, is_neg));
-  if (!answer) throw py::error_already_set();
-  return answer.ptr() == Py_True;
-}
+bool is_negated(PyObject* tensor) { return call(tensor, is_neg).ptr() == Py_True; }
 
 bool is_ready(PyObject* argument, bool dense) {
   for (Py_ssize_t i = 0; PyList_Check(argument) && i < PyList_GET_SIZE(argument); ++i)
@@ -106,6 +119,9 @@ void bind_plain(py::module_& module) {
   tensor_type = py::object(torch.attr("Tensor")).release().ptr();
   parameter_type = py::object(torch.attr("nn").attr("Parameter")).release().ptr();
   is_neg = PyUnicode_InternFromString("is_neg");
+  untyped_storage = PyUnicode_InternFromString("untyped_storage");
+  nbytes = PyUnicode_InternFromString("nbytes");
+  storage_offset = PyUnicode_InternFromString("storage_offset");
   module.def("are_ready", are_ready);
   module.def("signature", signature);
 }

@@ -72,11 +72,13 @@ Routes routes_of(In slots, In rows) {
   return {slots.as<int64_t>(), slots.size[0], slots.size[1], rows.size[0], rows.size[1] / P::kSize};
 }
 
-// Each thread looks at one row, and its warp clears those that are unused.
+// Each thread looks at one row, and its warp clears those that their choice does not claim.
 template <class P>
 __device__ void zero_unused_rows(const Routes& routes, const int64_t* choices, P* rows) {
   const int64_t own = thread_number(), lane = threadIdx.x % 32;
-  unsigned unused = __ballot_sync(kAllLanes, own < routes.rows && choices[own] < 0);
+  const int64_t choice = own < routes.rows ? choices[own] : -1;
+  const bool claimed = choice >= 0 && routes.row_of(choice) == own;
+  unsigned unused = __ballot_sync(kAllLanes, own < routes.rows && !claimed);
   for (; unused; unused &= unused - 1) {
     const int64_t row = own - lane + __ffs(unused) - 1;
     for (int64_t pack = lane; pack < routes.packs; pack += 32)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fusemoe_kernels.ops.routing.plan import RoutingPlan
+from fusemoe_kernels.ops.routing.trust import trust
 
 
 class Exchange(NamedTuple):
@@ -58,7 +59,7 @@ def exact_exchange(plan: RoutingPlan, mesh: DeviceMesh) -> Exchange:
     sent = [starts[rank + 1] - starts[rank] for rank in range(ranks)]
     experts = torch.arange(own, device=counts.device).repeat(ranks)
     owners = experts.repeat_interleave(counts.flatten(), output_size=sum(received))
-    plan = plan._replace(choices=plan.choices[: sum(sent)])
+    plan = trust(plan._replace(choices=plan.choices[: sum(sent)]))
     return Exchange(mesh, plan, sent, received, owners[:, None])
 
 

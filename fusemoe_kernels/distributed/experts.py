@@ -22,6 +22,7 @@ from fusemoe_kernels.nn.experts import Experts
 from fusemoe_kernels.ops.experts.functions import expert_ffn
 from fusemoe_kernels.ops.routing.functions import combine, dispatch, route
 from fusemoe_kernels.ops.routing.plan import RoutingPlan, check_tokens, check_weights
+from fusemoe_kernels.ops.routing.trust import check_contents
 from fusemoe_kernels.runtime.autograd import autocast_dtype
 from fusemoe_kernels.runtime.backend import exporting
 from fusemoe_kernels.runtime.checks import check_same
@@ -70,6 +71,7 @@ class ShardedExperts(Experts):
         check_tokens("x", x, plan)
         check_features("x", x, self.width)
         check_weights(weights, plan)
+        check_contents(plan)
         check_same("number of experts", "plan", plan.counts.shape[0], "the pool", self.num_experts)
         if torch.is_grad_enabled() and not x.requires_grad:
             # Another rank's x may want its gradient, and that exchange takes every rank.

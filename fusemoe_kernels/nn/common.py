@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fusemoe_kernels.runtime.backend import exporting
 from fusemoe_kernels.runtime.checks import check_same, check_tensor
 from fusemoe_kernels.runtime.plain import once_per_signature
+from fusemoe_kernels.runtime.private import in_backward_pass, parameters_if_unhooked
 
 Device = torch.device | str | int | None
 Named = Mapping[str, Tensor]  # by modality
@@ -40,16 +41,15 @@ def zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:
 def is_stock(module: nn.Module, kind: type) -> bool:
     """Whether a fused operation may read this module's weights and leave it uncalled.
 
-    Not if it is of another kind, as an adapter is, or has hooks, as pruning and FSDP add, or a
+    Not if it is of another kind, as an adapter is, or has hooks, as pruning and profilers add, or a
     patched `forward`, as offloading gives it, or weights of a subclass, as quantised ones are.
     """
     if type(module) is not kind or "forward" in module.__dict__:
         return False
-    if module._forward_pre_hooks or module._forward_hooks:
+    parameters = parameters_if_unhooked(module)
+    if parameters is None:
         return False
-    if module._backward_pre_hooks or module._backward_hooks:
-        return False
-    for weight in module._parameters.values():
+    for weight in parameters.values():
         if weight is not None and type(weight) not in (nn.Parameter, Tensor):
             return False
     return True
@@ -57,7 +57,7 @@ def is_stock(module: nn.Module, kind: type) -> bool:
 
 def recomputing() -> bool:
     """Whether this forward pass runs inside a backward pass, as a checkpoint's second one does."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+    return not torch.compiler.is_compiling() and in_backward_pass()
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from fusemoe_kernels.ops.experts.functions import ACTIVATIONS, expert_ffn, group
 from fusemoe_kernels.ops.experts.reference import activate
 from fusemoe_kernels.ops.routing.functions import combine, dispatch
 from fusemoe_kernels.ops.routing.plan import RoutingPlan, check_plan, check_tokens
+from fusemoe_kernels.ops.routing.trust import check_contents
 from fusemoe_kernels.runtime.checks import check_choice, check_int, check_number, check_same
 
 
@@ -127,6 +128,7 @@ class ExpertList(nn.ModuleList):
     ) -> Tensor:
         """`capacity` says that the plan is padded to it."""
         check_plan(plan)
+        check_contents(plan)
         check_same("number of experts", "plan", plan.counts.shape[0], "the list", len(self))
         rows = dispatch(x, plan)
         if capacity is not None:

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from fusemoe_kernels.runtime.availability import native_module
 from fusemoe_kernels.runtime.backend import Family
-from fusemoe_kernels.runtime.plain import needs_no_dispatcher
+from fusemoe_kernels.runtime.plain import are_ready, needs_no_dispatcher
+from fusemoe_kernels.runtime.private import raw_stream
+from fusemoe_kernels.runtime.storage import check_storage
 
 Allocate = TypeVar("Allocate", bound=Callable[..., Any])
 
@@ -42,6 +44,9 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
             return result
 
         def run(backend: str, *given: Any) -> Any:
+            if not are_ready(given, 0):
+                for i in tensors:
+                    check_storage(parameters[i].name, given[i])
             arguments = list(given)
             for i in dense:
                 if isinstance(arguments[i], list):
@@ -95,8 +100,7 @@ def launch(
     elif index is None:
         getattr(native_module().cpu, name)(torch.get_num_threads(), *arguments)
     else:
-        stream = torch._C._cuda_getCurrentRawStream(index)  # the public call takes 5 us
-        getattr(native_module().cuda, name)(index, stream, *arguments)
+        getattr(native_module().cuda, name)(index, raw_stream(index), *arguments)
 
 
 @functools.cache

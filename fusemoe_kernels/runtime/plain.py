@@ -1,14 +1,17 @@
 """Shortcuts for eager calls on plain tensors, where checks and dispatch outlast a small kernel.
 
-A plain tensor is a Tensor or a Parameter, dense, in the memory of a CPU or a GPU.
+A plain tensor is a Tensor or a Parameter, dense, and wholly in the memory of a CPU or a GPU.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import torch
 from torch.compiler import is_compiling
+
+from fusemoe_kernels.runtime.private import dispatcher_is_idle
+from fusemoe_kernels.runtime.storage import check_storage
 
 try:
     from fusemoe_kernels._native import are_ready, signature
@@ -19,26 +22,24 @@ Check = TypeVar("Check", bound=Callable[..., None])
 
 MOST_SIGNATURES = 4096  # of each check
 
-_active_keys = torch._C._dispatch_tls_local_include_set
-_USUAL_KEYS = (
-    torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)
-    .add(torch._C.DispatchKey.ADInplaceOrView)
-    .raw_repr()
-)
-
 
 def once_per_signature(check: Check) -> Check:
     """Skip `check` for arguments like some that it has passed.
 
     It may depend only on its positional arguments, and of a tensor only on the shape, the dtype
-    and the device.
+    and the device. A tensor whose storage was freed has no signature, and is refused every time.
     """
     passed: set[bytes] = set()
+    bind = inspect.signature(check).bind
 
     @functools.wraps(check)
     def remembering(*arguments: Any) -> None:
-        if is_compiling() or (key := signature(arguments)) is None:
+        if is_compiling():
             check(*arguments)
+        elif (key := signature(arguments)) is None:
+            check(*arguments)
+            for name, value in bind(*arguments).arguments.items():
+                check_storage(name, value)
         elif key not in passed:
             check(*arguments)
             if len(passed) >= MOST_SIGNATURES:
@@ -53,9 +54,4 @@ def needs_no_dispatcher(arguments: tuple[Any, ...], dense: int) -> bool:
 
     Bit i of `dense` says that argument i must be contiguous. Tracers and modes show in the keys.
     """
-    return (
-        not is_compiling()
-        and are_ready(arguments, dense)
-        and _active_keys().raw_repr() | _USUAL_KEYS == _USUAL_KEYS
-        and not torch.autograd._profiler_enabled()
-    )
+    return not is_compiling() and are_ready(arguments, dense) and dispatcher_is_idle()

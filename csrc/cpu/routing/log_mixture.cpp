@@ -111,7 +111,7 @@ void log_mixture(In y, In weights, In slots, Out mixture, Out normalizers_out) {
 void log_mixture_backward(In grad, In y, In weights, In slots, In choices, In mixture,
                           In normalizers, Out y_grad, Out weights_grad) {
   const int64_t width = y.size[1], k = slots.size[1];
-  zero_unused_rows(choices, y_grad);
+  zero_unused_rows(slots, choices, y_grad);
   with_float_type(y.dtype, [&](auto type) {
     using T = decltype(type);
     const auto make_row = [&] { return Buffer<float>(round_up(width, kLanes)); };

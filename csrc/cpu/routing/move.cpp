@@ -8,7 +8,7 @@ namespace fk::FK_ISA {
 void gather_rows(In x, In slots, In choices, Out rows) {
   const int64_t bytes = x.size[1] * x.element_bytes();
   if (bytes == 0) return;
-  zero_unused_rows(choices, rows);
+  zero_unused_rows(slots, choices, rows);
   parallel_for(x.size[0], slots.size[1] * x.size[1], [&](int64_t token) {
     prefetch_ahead<true>(slots, token, rows);
     for_each_kept(slots, token, rows.size[0], [&](int64_t, int64_t row) {
@@ -48,7 +48,7 @@ void sum_choices(In y, In weights, In slots, Out sums) {
 void sum_choices_backward(In grad, In y, In weights, In slots, In choices, Out y_grad,
                           Out weights_grad) {
   const int64_t width = y.size[1], k = slots.size[1];
-  zero_unused_rows(choices, y_grad);
+  zero_unused_rows(slots, choices, y_grad);
   with_float_type(y.dtype, [&](auto type) {
     using T = decltype(type);
     parallel_for(grad.size[0], k * width, [&](int64_t token) {

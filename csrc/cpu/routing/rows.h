@@ -8,11 +8,15 @@
 
 namespace fk::FK_ISA {
 
-inline void zero_unused_rows(In choices, Out rows) {
+// Zeroes every row that its choice does not claim, so each row is written whatever the plan holds.
+inline void zero_unused_rows(In slots, In choices, Out rows) {
   const int64_t bytes = rows.size[1] * rows.element_bytes();
   if (bytes == 0) return;
+  const int64_t count = slots.numel();
   parallel_for(rows.size[0], 4, [&](int64_t row) {
-    if (choices.as<int64_t>()[row] < 0) std::memset(rows.as<char>() + row * bytes, 0, bytes);
+    const int64_t choice = choices.as<int64_t>()[row];
+    if (!within(choice, count) || slots.as<int64_t>()[choice] != row)
+      std::memset(rows.as<char>() + row * bytes, 0, bytes);
   });
 }
 

@@ -12,6 +12,7 @@ from fusemoe_kernels.ops.gate.gating import GATES, LOSSES, Gating, softmax_over_
 from fusemoe_kernels.ops.gate.kernels import CV2, GATE
 from fusemoe_kernels.runtime.autograd import apply, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend
+from fusemoe_kernels.runtime.checks import to_python
 
 
 def topk_gate(
@@ -32,6 +33,7 @@ def topk_gate(
 
     Centroids [G, E, D] are G routers, of which router g serves x[g].
     """
+    k, temperature = to_python(k), to_python(temperature)
     check_gate(x, centroids, kind, temperature, k, noise, normalize, token_mask)
     backend = choose_backend(GATE, x, centroids, noise)
     if backend == "reference":
@@ -74,6 +76,7 @@ def topk_select(
     ("all", the default at k = 1). A tie goes to the lower index. A token whose `token_mask` [...]
     is False gets indices -1, weights 0 and logits 0, whatever it holds.
     """
+    k = to_python(k)
     check_select(logits, k, noise, normalize, token_mask)
     backend = choose_backend(GATE, logits, noise)
     if backend == "reference":
@@ -108,6 +111,7 @@ def balance_loss(
     Given the `noise` that the gate added and its deviation `noise_scale`, both shaped like the
     logits, "cv2" takes a differentiable estimate of each expert's load in place of the count.
     """
+    groups, coef = to_python(groups), to_python(coef)
     check_balance(gating, kind, groups, coef, noise, noise_scale)
     weights, indices, logits = gating
     backend = choose_backend(GATE, weights, logits, noise, noise_scale)

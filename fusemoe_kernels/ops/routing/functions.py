@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fusemoe_kernels.ops.routing import kernels, reference
 from fusemoe_kernels.ops.routing.kernels import ROUTING
@@ -16,6 +17,7 @@ from fusemoe_kernels.ops.routing.plan import (
     check_weights,
     count_rows,
 )
+from fusemoe_kernels.ops.routing.trust import check_contents, trust
 from fusemoe_kernels.runtime.autograd import apply, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend, exporting
 from fusemoe_kernels.runtime.checks import (
@@ -25,6 +27,7 @@ from fusemoe_kernels.runtime.checks import (
     check_same,
     check_same_device,
     check_tensor,
+    to_python,
 )
 from fusemoe_kernels.runtime.plain import once_per_signature
 
@@ -46,7 +49,22 @@ def route(
 
     Rows are packed, or with `padded`, expert e's rows start at `e * capacity`.
     """
-    _check_route(indices, num_experts, capacity, priority, fallback, padded)
+    arguments = to_python(num_experts), to_python(capacity), priority, fallback, to_python(padded)
+    _check_route(indices, *arguments)
+    if is_compiling() or not torch.is_inference_mode_enabled():
+        return trust(_route(indices, *arguments))
+    with torch.inference_mode(False):  # a write to an inference tensor would leave no trace
+        return trust(_route(indices, *arguments))
+
+
+def _route(
+    indices: Tensor,
+    num_experts: int,
+    capacity: int | None,
+    priority: Tensor | None,
+    fallback: Tensor | None,
+    padded: bool,
+) -> RoutingPlan:
     backend = choose_backend(ROUTING, indices)
     if backend == "reference":
         return reference.route(
@@ -74,6 +92,7 @@ def route(
 def dispatch(x: Tensor, plan: RoutingPlan) -> Tensor:
     """Copy the tokens x [T, D] into rows [rows, D], grouped by expert. Unused rows are 0."""
     check_tokens("x", x, plan)
+    check_contents(plan, by_expert=False)
     backend = choose_backend(ROUTING, x)
     if backend == "reference":
         return reference.dispatch(x, plan)
@@ -87,6 +106,7 @@ def combine(y: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
     """
     check_rows("y", y, plan)
     check_weights(weights, plan)
+    check_contents(plan, by_expert=False)
     backend = choose_backend(ROUTING, y, weights)
     if backend == "reference":
         return reference.combine(y, weights, plan)
@@ -101,6 +121,7 @@ def combine_log_mixture(y: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor
     """
     check_rows("y", y, plan)
     check_weights(weights, plan)
+    check_contents(plan, by_expert=False)
     backend = choose_backend(ROUTING, y, weights)
     if backend == "reference":
         return reference.combine_log_mixture(y, weights, plan)

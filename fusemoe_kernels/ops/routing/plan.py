@@ -3,10 +3,17 @@
 from fractions import Fraction
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fusemoe_kernels.runtime.backend import constant_when_traced
-from fusemoe_kernels.runtime.checks import check_int, check_number, check_same, check_tensor
+from fusemoe_kernels.runtime.checks import (
+    check_int,
+    check_number,
+    check_same,
+    check_tensor,
+    to_python,
+)
 from fusemoe_kernels.runtime.plain import once_per_signature
 from fusemoe_kernels.runtime.sizes import smallest
 
@@ -39,6 +46,8 @@ class RoutingPlan(NamedTuple):
 
 def expert_capacity(tokens: int, num_experts: int, k: int, factor: float) -> int:
     """ceil(factor * tokens * k / num_experts), reading 1.1 as 11/10 and not as a float."""
+    tokens, num_experts = to_python(tokens), to_python(num_experts)
+    k, factor = to_python(k), to_python(factor)
     check_int("tokens", tokens)
     check_int("num_experts", num_experts, 1)
     check_int("k", k, 1)
@@ -63,9 +72,24 @@ def count_rows(choices: int, num_experts: int, capacity: int | None, padded: boo
     return places if padded else smallest([choices, places])
 
 
+@once_per_signature
 def check_plan(plan: RoutingPlan) -> None:
+    """The fields' types and shapes. `trust.check_contents` looks at their values."""
     if not isinstance(plan, RoutingPlan):
         raise TypeError(f"plan must be the RoutingPlan from fk.route, got {type(plan).__name__}")
+    axes = ("T, k", "T, k", "E", "E + 1", "rows")
+    for name, field, own in zip(RoutingPlan._fields, plan, axes, strict=True):
+        check_tensor(f"plan.{name}", field, own, None)
+        if field.dtype != torch.int64:
+            raise TypeError(
+                f"plan.{name} must have dtype torch.int64, got {field.dtype}: "
+                "keep the plan as fk.route made it, or cast it back with .long()"
+            )
+        check_same("device", f"plan.{name}", field.device, "plan.slots", plan.slots.device)
+    check_same("shape", "plan.indices", plan.indices.shape, "plan.slots", plan.slots.shape)
+    experts = plan.counts.shape[0]
+    check_int("the number of experts in plan.counts", experts, 1, MAX_EXPERTS)
+    check_same("experts", "plan.offsets", plan.offsets.shape[0] - 1, "plan.counts", experts)
 
 
 @once_per_signature

@@ -7,6 +7,7 @@ from torch import Tensor
 from fusemoe_kernels.ops.routing.plan import RoutingPlan, count_rows
 from fusemoe_kernels.runtime.autograd import sum_dtype
 from fusemoe_kernels.runtime.backend import exporting
+from fusemoe_kernels.runtime.private import assert_on_device
 
 
 def route(
@@ -106,6 +107,6 @@ def _check_range(name: str, indices: Tensor, num_experts: int) -> None:
     outside = (indices.long() < -1) | (indices.long() >= num_experts)
     message = f"{name} must be -1 or an expert below num_experts"
     if indices.device.type != "cpu" or torch.compiler.is_compiling():
-        torch._assert_async(~outside.any(), message)
+        assert_on_device(~outside.any(), message)
     elif outside.any():
         raise ValueError(f"{message} = {num_experts}, got {indices[outside][0].item()}")
