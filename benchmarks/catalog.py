@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.baselines import ATTENTION, MOE
-from benchmarks.cases import attention, layers, moe, stand_ins
+from benchmarks.cases import attention, layers, moe, stand_ins, transformers
 from benchmarks.machine import DEVICE
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -78,7 +78,22 @@ def named_workloads():
             direction=FORWARD,
         ),
         *(entry._replace(dtype=t) for t in DTYPES if t != MAIN_DTYPE for entry in firsts),
+        *(_transformers_blocks() if transformers.HAS_TRANSFORMERS else []),
     ]
+
+
+def _transformers_blocks():
+    for name, sizes in transformers.MODELS.items():
+        # At OLMoE's size, one backward pass of "eager" takes up to a minute on a CPU.
+        slow = name == "OLMoE" and DEVICE == "cpu"
+        training = transformers.without_eager if slow else transformers.experts
+        for dtype in (torch.bfloat16, torch.float32):
+            for use, build, tokens, direction in [
+                ("training", training, transformers.TOKENS, BOTH),
+                ("prefill", transformers.experts, transformers.TOKENS, FORWARD),
+                ("decoding", transformers.experts, 1, FORWARD),
+            ]:
+                yield Entry(f"transformers {use}", name, build, (tokens, *sizes), dtype, direction)
 
 
 def _forward_alone(entry):

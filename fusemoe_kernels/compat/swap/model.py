@@ -21,15 +21,22 @@ def accelerate(model: nn.Module) -> Report:
     Layers change in place, so references to them and hooks on them stay valid, and `model` may be
     such a layer itself. A layer is swapped only if it has the original's name and structure, and
     gives the stand-in's outputs and gradients on a small probe. The report says what was left.
+    The experts of a Hugging Face transformers model are switched to the "fusemoe" backend.
 
     Call this before making the optimiser, and before wrapping the model in DDP or FSDP.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    _refuse_distributed(model)
+    originals = {n: m for n, m in model.named_modules() if _original_name(type(m))}
+    if originals:
+        _refuse_distributed(model)
     uses = count_uses(model)
     report = Report()
-    for name, module in [(n, m) for n, m in model.named_modules() if _original_name(type(m))]:
+    if found := {n: m for n, m in model.named_modules() if _has_experts_interface(m)}:
+        from fusemoe_kernels.compat.swap.transformers import switch_experts
+
+        switch_experts(model, found, report)
+    for name, module in originals.items():
         kind = type(module)
         try:
             if kind.__module__.startswith("fusemoe_kernels."):
@@ -50,6 +57,11 @@ def accelerate(model: nn.Module) -> Report:
             family = type(module).__module__.split(".")[2]
             report.swapped[name] = f"compat.{family}.{original}"
     return report
+
+
+def _has_experts_interface(module: nn.Module) -> bool:
+    """By the attributes that transformers' `use_experts_implementation` sets."""
+    return vars(module).keys() >= {"config", "has_gate", "has_bias", "is_transposed"}
 
 
 def _original_name(kind: type) -> str | None:

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass, field
 
+_NOTHING_FOUND = (
+    "Found no class of FuseMoE, mTAN or the FuseMoE tutorial, and no transformers experts."
+)
+
 
 class LeftAlone(Exception):
     """A module cannot be swapped safely. The message is the reason that the report gives."""
@@ -23,4 +27,4 @@ class Report:
             if entries:
                 lines.append(f"{title} ({len(entries)}):")
                 lines += [f"  {name or '(the model)'}: {text}" for name, text in entries.items()]
-        return "\n".join(lines) or "Found no class of FuseMoE, mTAN or the FuseMoE tutorial."
+        return "\n".join(lines) or _NOTHING_FOUND
