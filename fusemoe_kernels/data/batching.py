@@ -1,19 +1,33 @@
 """Padding ragged records into one batch."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, overload
+import collections
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any, NamedTuple, TypeAlias, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+
+from fusemoe_kernels.data.cells import column_names, is_gap, read_numbers
+from fusemoe_kernels.data.times import narrow_times, rounding_and_duration
 
 # By modality: (times [L], values [L, C]), a static one's values [C], or None.
 Record: TypeAlias = Mapping[str, Any]
 # By modality: (values [B, L, C], times [B, L], mask [B, L, C]), or (values [B, C], mask [B, C]).
 Batch: TypeAlias = dict[str, tuple[Tensor, ...]]
 
-# The share of a record's duration by which float32 may move one of its times.
-TIME_ROUNDING = 1e-4
+# Times are timestamps if float32 moves one by more than 1, and by this share of their duration.
+TIMESTAMP_ROUNDING = 1e-4
+LARGEST_TIME = 2**53  # beyond it, even float64 merges whole numbers
+
+
+class _Entry(NamedTuple):
+    """One modality of one record."""
+
+    values: Tensor  # [L, C], or [C] if it is static
+    times: Tensor | None  # [L] in float64
+    columns: list[str] | None  # the channels' names, if a table gave them
 
 
 @overload
@@ -23,13 +37,14 @@ def collate(records: Sequence[tuple[Record, Any]]) -> tuple[Batch, Any]: ...
 def collate(records: Sequence[Any]) -> Batch | tuple[Batch, Any]:
     """Turn records into the input of `fk.nn.FuseMoE`; also a DataLoader's `collate_fn`.
 
-    A record maps each modality's name to `(times [L], values [L, C])`, or to `values [C]` if it
-    is static, as tensors, arrays or lists. NaN marks a cell that was not observed. A modality that
-    a record lacks is left out, None or of length 0. Times count from the record's own start.
+    A record maps each modality's name to the tuple `(times [L], values [L, C])`, or to `values [C]`
+    if it is static, as tensors, arrays, tables or lists. A cell that is NaN, None, NA or masked was
+    not observed. A modality that a record lacks is left out, None or of length 0. Times count from
+    the record's own start, and durations become hours.
 
-    Gives `{name: (values, times, mask)}`, with `(values, mask)` for a static modality, in float32
-    and with 0 under the mask. A modality that no record has is left out. `(record, label)` pairs
-    give `(inputs, labels)`.
+    Gives `{name: (values, times, mask)}`, sorted by name, with `(values, mask)` for a static
+    modality, and 0 under the mask. All is float32, except times that only float64 tells apart. A
+    modality that no record has is left out. `(record, label)` pairs give `(inputs, labels)`.
     """
     if isinstance(records, Mapping):
         raise TypeError("records must be a list of records, got a single one")
@@ -37,94 +52,152 @@ def collate(records: Sequence[Any]) -> Batch | tuple[Batch, Any]:
     if not records:
         raise ValueError("records must hold at least one record, got none")
     if all(isinstance(item, tuple | list) and len(item) == 2 for item in records):
-        unlabelled, labels = zip(*records, strict=True)
-        return collate(unlabelled), torch.utils.data.default_collate(list(labels))
+        labels = [_read_label(label) for _, label in records]
+        return collate([record for record, _ in records]), torch.utils.data.default_collate(labels)
 
-    modalities: dict[str, dict[int, tuple[Tensor, ...]]] = {}
+    modalities: dict[str, dict[int, _Entry]] = {}
     for index, record in enumerate(records):
         if not isinstance(record, Mapping):
             raise TypeError(
                 f"records[{index}] must be a dict of modalities, got {type(record).__name__}"
             )
-        for name, entry in record.items():
-            if entry is not None and (tensors := _read_entry(f"records[{index}][{name!r}]", entry)):
-                modalities.setdefault(name, {})[index] = tensors
-    return {name: _stack(name, entries, len(records)) for name, entries in modalities.items()}
+        for name, given in record.items():
+            if entry := _read_entry(f"records[{index}][{name!r}]", given):
+                modalities.setdefault(name, {})[index] = entry
+    names = sorted(modalities, key=str)
+    batch = {name: _stack(name, modalities[name], len(records)) for name in names}
+    columns = {name: own for name in names if (own := _shared_columns(name, modalities[name]))}
+    if columns:
+        # As on a state dict: torch takes an OrderedDict wherever it takes a dict, and keeps this.
+        batch = collections.OrderedDict(batch)
+        vars(batch)["columns"] = columns
+    return batch
 
 
-def _read_entry(where: str, entry: Any) -> tuple[Tensor, ...]:
-    """(values [L, C], times [L]), (values [C],), or () for an entry of length 0."""
-    is_series = isinstance(entry, tuple | list) and len(entry) == 2 and _is_array(entry[0])
-    if not is_series:
-        values = _as_tensor(where, entry, torch.float32)
-        if values.ndim > 1:
-            raise ValueError(
-                f"{where} must be (times [L], values [L, C]) or static values [C], "
-                f"got one array of shape {list(values.shape)}"
-            )
-        return (values.reshape(-1),) if values.numel() else ()
+def columns_of(batch: object) -> dict[str, list[str]]:
+    """The channels' names in a batch from `collate`, for the modalities that came as tables."""
+    return getattr(batch, "columns", {})
 
-    times = _as_tensor(f"the times of {where}", entry[0], torch.float64)
-    values = _as_tensor(f"the values of {where}", entry[1], torch.float32)
+
+def cell_mask(values: Tensor, mask: Tensor) -> Tensor:
+    """A boolean for each value, from a mask of any dtype that may cover whole steps."""
+    return (mask if mask.ndim == values.ndim else mask[..., None]).bool().expand_as(values)
+
+
+def _read_label(label: Any) -> Any:
+    """The label with NaN for its gaps, which `default_collate` would refuse or unmask."""
+    if type(label) is dict:
+        return {key: _read_label(part) for key, part in label.items()}
+    if type(label) in (list, tuple):
+        return [_read_label(part) for part in label]
+    if is_gap(label):
+        return np.float32("nan")
+    if isinstance(label, np.ma.MaskedArray):
+        return read_numbers("a label", label, torch.float32).numpy()
+    return label
+
+
+def _read_entry(where: str, given: Any) -> _Entry | None:
+    """None for a modality that the record lacks."""
+    if isinstance(given, tuple | list) and len(given) == 2 and _is_array(given[0]):
+        return _read_series(where, given)
+    values = read_numbers(where, given, torch.float32)
+    if values.ndim > 1 or _is_indexed_by_time(given):
+        raise ValueError(
+            f"{where} must be (times [L], values [L, C]) or static values [C], "
+            f"got one array of shape {list(values.shape)}{' with times' * (values.ndim == 1)}"
+        )
+    if not values.numel() or (values.ndim == 0 and values.isnan()):
+        return None
+    return _Entry(values.reshape(-1), None, column_names(given, "index"))
+
+
+def _read_series(where: str, pair: Sequence[Any]) -> _Entry | None:
+    times = read_numbers(f"the times of {where}", pair[0], torch.float64)
+    values = read_numbers(f"the values of {where}", pair[1], torch.float32)
     if times.ndim != 1 or values.ndim not in (1, 2) or times.shape[0] != values.shape[0]:
         raise ValueError(
             f"{where} must be (times [L], values [L, C]), "
             f"got shapes {list(times.shape)} and {list(values.shape)}"
         )
     if not values.numel():
-        return ()
-    return values if values.ndim == 2 else values[:, None], times
+        return None
+    if values.ndim == 2:
+        return _Entry(values, times, _value_columns(where, pair[1]))
+    like_rows = isinstance(pair, list) or all(isinstance(part, tuple) for part in pair)
+    if like_rows and len(times) > 1:
+        raise ValueError(
+            f"{where} must be (times [L], values [L, C]), got what may be two rows of a table; "
+            "give its columns as a tuple of two lists or arrays"
+        )
+    return _Entry(values[:, None], times, None)
+
+
+def _value_columns(where: str, values: Any) -> list[str] | None:
+    """The names of the channels of a table, or of a list of its rows."""
+    if isinstance(values, tuple | list) and (first := column_names(values[0], "index")):
+        if any(column_names(row, "index") != first for row in values):
+            raise ValueError(f"every row of {where} must have the columns {first} in this order")
+        return first
+    return column_names(values, "columns")
 
 
 def _is_array(item: Any) -> bool:
-    return getattr(item, "ndim", 0) > 0 or isinstance(item, tuple | list | range)
+    return getattr(item, "ndim", 1) > 0 and isinstance(item, Sized) and not isinstance(item, str)
 
 
-def _as_tensor(where: str, numbers: Any, dtype: torch.dtype) -> Tensor:
-    if hasattr(numbers, "__array__") and not isinstance(numbers, Tensor):
-        numbers = numbers.__array__().copy()  # tables, and reversed or read-only arrays
-    try:
-        return torch.as_tensor(numbers, dtype=dtype)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{where} must be numbers in rows of one length: {error}") from None
+def _is_indexed_by_time(cells: Any) -> bool:
+    """Whether this is a pandas Series whose index holds fractions, durations or dates."""
+    index_type = getattr(getattr(cells, "index", None), "dtype", None)
+    return getattr(index_type, "kind", None) in ("f", "m", "M")
 
 
-def _stack(name: str, entries: dict[int, tuple[Tensor, ...]], size: int) -> tuple[Tensor, ...]:
+def _shared_columns(name: str, entries: dict[int, _Entry]) -> list[str] | None:
+    named = [(index, entry.columns) for index, entry in entries.items() if entry.columns]
+    for index, columns in named:
+        if columns != named[0][1]:
+            raise ValueError(
+                f"{name!r} must have the same columns in the same order in every record, got "
+                f"{named[0][1]} in records[{named[0][0]}] and {columns} in records[{index}]"
+            )
+    return named[0][1] if named else None
+
+
+def _stack(name: str, entries: dict[int, _Entry], size: int) -> tuple[Tensor, ...]:
     first_index, first = next(iter(entries.items()))
+    channels, is_static = first.values.shape[-1], first.times is None
     for index, entry in entries.items():
-        if len(entry) != len(first) or entry[0].shape[-1] != first[0].shape[-1]:
+        if entry.values.shape[-1] != channels or (entry.times is None) != is_static:
             raise ValueError(
                 f"{name!r} must have the same channels in every record, got {_describe(first)} "
                 f"in records[{first_index}] and {_describe(entry)} in records[{index}]"
             )
 
-    def padded(part: int) -> Tensor:
-        absent = first[part][:0]
-        rows = [entries[index][part] if index in entries else absent for index in range(size)]
+    def padded(field: str) -> Tensor:
+        absent = getattr(first, field)[:0]
+        rows = [getattr(entries[i], field) if i in entries else absent for i in range(size)]
         return pad_sequence(rows, batch_first=True, padding_value=torch.nan)
 
-    values = padded(0)
+    values = padded("values")
     _refuse(values.isinf(), name, "has a value that is infinite in float32; NaN marks a gap")
     mask = values == values
     values.nan_to_num_(0.0)
-    if len(first) == 1:
+    if is_static:
         return values, mask
-    return values, _narrow_times(name, padded(1), mask.any(2)), mask
+    times, observed = padded("times"), mask.any(2)
+    _check_times(name, times.where(observed, 0), observed)
+    return values, narrow_times(times, observed), mask
 
 
-def _narrow_times(name: str, times: Tensor, observed: Tensor) -> Tensor:
-    """float64 times [B, L] in float32, with 0 at the steps where nothing was observed."""
-    narrow = times.float().where(observed, 0)
-    _refuse(~narrow.isfinite(), name, "has an observed value at a time that is not finite")
-    duration = times.where(observed, -torch.inf).amax(1) - times.where(observed, torch.inf).amin(1)
-    # Timestamps: large enough for float32 to move them by seconds, and so to merge them.
-    moved = (narrow - times).where(observed, 0).abs().amax(1)
+def _check_times(name: str, times: Tensor, observed: Tensor) -> None:
+    _refuse(~times.isfinite(), name, "has an observed value at a time that is not finite")
+    moved, duration = rounding_and_duration(times, observed)
+    timestamps = (duration > 0) & (moved > TIMESTAMP_ROUNDING * duration) & (moved > 1)
     _refuse(
-        (duration > 0) & (moved > TIME_ROUNDING * duration) & (moved > 1),
+        timestamps | (times.abs() > LARGEST_TIME).any(1),
         name,
-        "has times too large for float32 to tell apart; count them from the record's start",
+        "has times too large to tell apart; count them from the record's start, say in hours",
     )
-    return narrow
 
 
 def _refuse(wrong: Tensor, name: str, complaint: str) -> None:
@@ -132,5 +205,5 @@ def _refuse(wrong: Tensor, name: str, complaint: str) -> None:
         raise ValueError(f"records[{int(wrong.nonzero()[0, 0])}][{name!r}] {complaint}")
 
 
-def _describe(entry: tuple[Tensor, ...]) -> str:
-    return f"{entry[0].shape[-1]} {'static' if len(entry) == 1 else 'over time'}"
+def _describe(entry: _Entry) -> str:
+    return f"{entry.values.shape[-1]} {'static' if entry.times is None else 'over time'}"

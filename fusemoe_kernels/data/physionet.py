@@ -29,6 +29,7 @@ _DESCRIPTORS = ["Age", "Gender", "Height", "Weight", "ICUType"]
 # Variables are numbered in this order. Some rows of set-c have a value but no name.
 _VARIABLES = [*" ".join(_SERIES.values()).split(), *_DESCRIPTORS, "RecordID", ""]
 _WEIGHT, _ICU_TYPE, _RECORD_ID = map(_VARIABLES.index, ("Weight", "ICUType", "RecordID"))
+_UNCHANGING = {_VARIABLES.index(name) for name in _DESCRIPTORS if name != "Weight"}
 _FIRST_DESCRIPTOR = _VARIABLES.index(_DESCRIPTORS[0])
 _MINUTES = 48 * 60
 
@@ -46,7 +47,7 @@ def read_physionet(folder: str | os.PathLike[str], subset: str = "a") -> Stays:
 
     The set is unpacked (`set-a/`) or an archive (`.tar.gz`, `.tar`, `.zip`). A record has the
     modalities of `PHYSIONET_CHANNELS` that its stay has, with times in hours. Negative values
-    (the challenge's -1) are unknown, and repeats of a variable at one time are averaged.
+    (the challenge's -1) are unknown, and repeats of a measurement at one time are averaged.
 
     Raises FileNotFoundError or ValueError, with the name of the file and the line.
     """
@@ -108,12 +109,22 @@ def _read_stay(record_id: int, name: str, content: bytes) -> list[list[Any]]:
     _, variables, values = table.columns
     if _RECORD_ID not in variables:
         raise ValueError(f"{name} has no RecordID line")
+    if variables.count(_RECORD_ID) > 1:
+        row = variables.index(_RECORD_ID, variables.index(_RECORD_ID) + 1)
+        raise table.error(row, "a second RecordID; give each stay a file of its own")
     if values[row := variables.index(_RECORD_ID)] != record_id:
         raise table.error(row, f"RecordID must be {record_id} like the file, got {values[row]:.0f}")
-    if _ICU_TYPE in variables:
-        unit = values[row := variables.index(_ICU_TYPE)]
-        if unit >= 0 and unit not in (1, 2, 3, 4):
-            raise table.error(row, f"ICUType must be 1, 2, 3, 4 or -1, got {unit:g}")
+    known: dict[int, float] = {}
+    for row, variable in enumerate(variables):
+        if variable in _UNCHANGING and (value := values[row]) >= 0:
+            if variable == _ICU_TYPE and value not in (1, 2, 3, 4):
+                raise table.error(row, f"ICUType must be 1, 2, 3, 4 or -1, got {value:g}")
+            if known.setdefault(variable, value) != value:
+                raise table.error(
+                    row,
+                    f"{_VARIABLES[variable]} is {value:g} here and {known[variable]:g} on an "
+                    "earlier line; give each stay a file of its own",
+                )
     return table.columns
 
 

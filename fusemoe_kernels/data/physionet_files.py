@@ -1,10 +1,9 @@
 """Finding the PhysioNet 2012 files in a folder, as archives or unpacked."""
 
-import gzip
+import io
 import re
 import tarfile
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,23 +27,28 @@ def find(folder: Path, *names: str) -> Path:
 
 def stay_files(source: Path) -> Iterator[tuple[int, str, bytes]]:
     """The record ID, name and content of each stay in a folder or an archive."""
+    if source.is_dir():
+        paths = (path for path in sorted(source.rglob("*")) if STAY_FILE.search(path.name))
+        files = [(str(path), path.read_bytes()) for path in paths]
+    else:
+        files = [(f"{source}/{name}", content) for name, content in _unpack(source)]
+    for name, content in files:
+        if match := STAY_FILE.search(name):
+            yield int(match[1]), name, content
+
+
+def _unpack(source: Path) -> list[tuple[str, bytes]]:
+    """Every file of an archive, once all its checksums have matched."""
+    archive = io.BytesIO(source.read_bytes())
     try:
-        if source.is_dir():
-            for path in sorted(source.rglob("*")):
-                if match := STAY_FILE.search(path.name):
-                    yield int(match[1]), str(path), path.read_bytes()
-        elif source.suffix.lower() == ".zip":
-            with zipfile.ZipFile(source) as zipped:
-                for name in zipped.namelist():
-                    if match := STAY_FILE.search(name):
-                        yield int(match[1]), f"{source}/{name}", zipped.read(name)
-        else:
-            with tarfile.open(source) as tar:
-                for member in tar:
-                    if (match := STAY_FILE.search(member.name)) and member.isfile():
-                        file = tar.extractfile(member)
-                        assert file is not None
-                        yield int(match[1]), f"{source}/{member.name}", file.read()
-    except (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:
-        cause = str(error).splitlines()[0].rstrip(":")
+        if source.suffix.lower() == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                return [(member.filename, zipped.read(member)) for member in zipped.infolist()]
+        with tarfile.open(fileobj=archive) as tar:
+            members = ((member.name, tar.extractfile(member)) for member in tar if member.isfile())
+            files = [(name, file.read()) for name, file in members if file is not None]
+            tar.fileobj.read(-1)  # tarfile stops short of the checksum, which comes last
+            return files
+    except Exception as error:  # damage surfaces as a dozen types, from as many decoders
+        cause = str(error).partition("\n")[0].rstrip(":") or type(error).__name__
         raise ValueError(f"{source} is damaged ({cause}); get it again from {SOURCE}") from None

@@ -1,15 +1,19 @@
 """Scaling of values and times that outliers and constant channels do not break."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.data.batching import Batch
+from fusemoe_kernels.data.batching import Batch, cell_mask, columns_of
+from fusemoe_kernels.data.times import narrow_times
+from fusemoe_kernels.runtime.checks import to_python
 
+FORMAT = 2  # format 1 has no "format" or "columns", and clips times to its range
 CLIP = 3.0  # in standard deviations
 KNOTS = 129
-# A time is an outlier when it lies this many 10%-to-90% ranges beyond that range.
+# A time can be an outlier only this many 10%-to-90% ranges beyond that range.
 TIME_FENCE = 10.0
 
 
@@ -18,41 +22,53 @@ class Scaler:
 
     Make one with `Scaler.fit(inputs)` and call it on batches from `collate`. Ranks ignore how far
     an outlier lies. A channel that was constant or never observed in the fit always gives 0.
+    Times beyond the fitted range keep their order, and grow only logarithmically.
     `Scaler(scaler.state_dict())` is the same scaler.
     """
 
-    def __init__(self, state: Mapping[str, Mapping[str, Tensor]]) -> None:
+    def __init__(self, state: Mapping[str, Mapping[str, Any]]) -> None:
         # By modality: "knots" [C, KNOTS] are rising values, "scores" [C, KNOTS] what they become,
-        # and a series has "time_range" [2].
+        # a series has "time_range" [2], and "columns" names the channels that came from a table.
+        # The order is kept, since weights of format 1 stack their modalities in it.
+        _check_state(state)
         self._state = {name: dict(tables) for name, tables in state.items()}
 
     @classmethod
     def fit(cls, inputs: Mapping[str, Sequence[Tensor]]) -> "Scaler":
         """Fit to the observed cells of `collate(training_records)`."""
         _check_batch(inputs)
-        state = {}
-        for name, entry in inputs.items():
-            values, *times, mask = (tensor.detach().cpu() for tensor in entry)
-            mask = _cell_mask(values, mask)
+        state, columns = {}, columns_of(inputs)
+        for name in sorted(inputs, key=str):
+            values, *times, mask = (tensor.detach().cpu() for tensor in inputs[name])
+            mask = cell_mask(values, mask)
             cells = zip(values.flatten(0, -2).T, mask.flatten(0, -2).T, strict=True)
             knots, scores = zip(*(_fit_channel(row[seen]) for row, seen in cells), strict=True)
-            state[name] = {"knots": torch.stack(knots), "scores": torch.stack(scores)}
+            tables: dict[str, Any] = {"knots": torch.stack(knots), "scores": torch.stack(scores)}
             if times:
-                state[name]["time_range"] = _fit_times(times[0][mask.any(2)])
+                tables["time_range"] = _fit_times(times[0][mask.any(2)])
+            if name in columns:
+                tables["columns"] = columns[name]
+            state[to_python(name)] = tables | {"format": torch.tensor(FORMAT)}
         return cls(state)
 
     def __call__(self, inputs: Mapping[str, Sequence[Tensor]]) -> Batch:
-        """The same batch with scaled float32 values and times, and 0 under the mask."""
+        """The same batch, scaled, with 0 under the mask and the dtypes that `collate` gives."""
         _check_batch(inputs)
+        for name, columns in columns_of(inputs).items():
+            if columns != (fitted := self._state.get(name, {}).get("columns", columns)):
+                raise ValueError(
+                    f"inputs[{name!r}] must have the columns {fitted} in this order, "
+                    f"as in the fit, got {columns}"
+                )
         return {name: self._scale(name, *entry) for name, entry in inputs.items()}
 
-    def state_dict(self) -> dict[str, dict[str, Tensor]]:
-        """Plain tensors by modality, which `torch.load(..., weights_only=True)` reads."""
+    def state_dict(self) -> dict[str, dict[str, Any]]:
+        """Tensors and names by modality, which `torch.load(..., weights_only=True)` reads."""
         return {name: dict(tables) for name, tables in self._state.items()}
 
     @property
     def channels(self) -> dict[str, int]:
-        """The number of channels of each fitted modality: `FuseMoE`'s first argument."""
+        """The number of channels of each modality, sorted by name in the fit: for `FuseMoE`."""
         return {name: len(tables["knots"]) for name, tables in self._state.items()}
 
     @property
@@ -67,22 +83,39 @@ class Scaler:
         *times, mask = rest
         if name not in self._state:
             raise ValueError(f"inputs has {name!r}, but the scaler knows {list(self._state)}")
-        tables = {key: table.to(values.device) for key, table in self._state[name].items()}
-        knots, scores, is_series = tables["knots"], tables["scores"], "time_range" in tables
+        tables = self._state[name]
+        knots, scores = tables["knots"].to(values.device), tables["scores"].to(values.device)
+        is_series = "time_range" in tables
         if values.shape[-1] != len(knots) or bool(times) != is_series:
             raise ValueError(
                 f"inputs[{name!r}] must have values of shape [B, {'L, ' * is_series}{len(knots)}] "
                 f"as in the fit, got {list(values.shape)}"
             )
-        seen = _cell_mask(values, mask)
+        seen = cell_mask(values, mask)
         steps = seen.any(-1)  # most of a padded batch is padding
         scaled = torch.zeros_like(values, dtype=torch.float32)
         scaled[steps] = _interpolate(values[steps].T, knots, scores).T.where(seen[steps], 0)
         if not times:
             return scaled, mask
-        start, end = tables["time_range"]
-        unit_times = (times[0] - start) / torch.where(end > start, end - start, 1.0)
-        return scaled, unit_times.clamp(0, 1).float().where(steps, 0), mask
+        start, end = tables["time_range"].to(values.device)
+        span = torch.where(end > start, end - start, 1.0)
+        if "format" not in tables:
+            return scaled, ((times[0] - start) / span).clamp(0, 1).float().where(steps, 0), mask
+        return scaled, narrow_times(_tame((times[0].double() - start) / span), steps), mask
+
+
+def _check_state(state: object) -> None:
+    expected = "state must be a Scaler's state_dict(); for a new scaler, call Scaler.fit(inputs)"
+    if not isinstance(state, Mapping):
+        raise TypeError(f"{expected}. Got {type(state).__name__}")
+    for name, tables in state.items():
+        if not isinstance(tables, Mapping) or not {"knots", "scores"} <= tables.keys():
+            raise ValueError(f"{expected}. Got no knots and scores under {name!r}")
+        if tables.get("format", 1) > FORMAT:
+            raise ValueError(
+                f"state has format {int(tables['format'])}, and this version reads up to "
+                f"{FORMAT}; upgrade fusemoe-kernels"
+            )
 
 
 def _check_batch(inputs: object) -> None:
@@ -109,17 +142,13 @@ def _check_batch(inputs: object) -> None:
                 )
 
 
-def _cell_mask(values: Tensor, mask: Tensor) -> Tensor:
-    return (mask if mask.ndim == values.ndim else mask[..., None]).bool().expand_as(values)
-
-
 def _sorted_finite(numbers: Tensor) -> Tensor:
-    return numbers[numbers.isfinite()].float().sort().values
+    return numbers[numbers.isfinite()].sort().values
 
 
 def _fit_channel(observed: Tensor) -> tuple[Tensor, Tensor]:
     """Knots at even steps of the normal scale. Tied values share their middle rank."""
-    ordered = _sorted_finite(observed)
+    ordered = _sorted_finite(observed.float())
     if not len(ordered):
         return torch.zeros(KNOTS), torch.zeros(KNOTS)
     shares = torch.special.ndtr(torch.linspace(-CLIP, CLIP, KNOTS, dtype=torch.float64))
@@ -133,16 +162,34 @@ def _fit_channel(observed: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _fit_times(observed: Tensor) -> Tensor:
-    """The first and the last time that is no outlier."""
-    ordered = _sorted_finite(observed)
+    """The first and the last time that is no outlier, in float64."""
+    ordered = _sorted_finite(observed.double())
     if not len(ordered):
-        return torch.tensor([0.0, 1.0])
+        return torch.tensor([0.0, 1.0], dtype=torch.float64)
     tenth = len(ordered) // 10
     low, high = ordered[tenth], ordered[-1 - tenth]
-    if high > low:
-        reach = TIME_FENCE * (high - low)
-        ordered = ordered[(ordered >= low - reach) & (ordered <= high + reach)]
-    return ordered[[0, -1]]
+    if high == low:
+        return ordered[[0, -1]]
+    return torch.stack([-_last_time(-ordered.flip(0), -high, -low), _last_time(ordered, low, high)])
+
+
+def _last_time(ordered: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """The last time before the outliers, where most times lie from `low` to `high`.
+
+    Outliers lie past the fence, and after a gap that is longer than all the times before it. So a
+    typing error is one, and a long record among many short ones is not.
+    """
+    ordered = ordered[ordered >= high]
+    past_fence = ordered[1:] > high + TIME_FENCE * (high - low)
+    before_gaps = ordered[:-1][past_fence & (ordered.diff() > ordered[:-1] - low)]
+    return before_gaps[0] if len(before_gaps) else ordered[-1]
+
+
+def _tame(times: Tensor) -> Tensor:
+    """Times in [0, 1] as they are. The others keep their order, but stay near."""
+    inside = times.clamp(0, 1)
+    beyond = times - inside
+    return inside + beyond.abs().log1p().copysign(beyond)
 
 
 def _interpolate(values: Tensor, knots: Tensor, scores: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ class Table:
     """The named columns of a file, each cell parsed by its column's function.
 
     The header is the first line that holds all the names, in any order and letter case, and its
-    separator (comma, semicolon or tab) is the file's. Empty rows and other columns are skipped.
+    separator (comma, semicolon or tab) is the file's. Empty rows, other columns and a title above
+    the header are skipped.
     """
 
     def __init__(
@@ -19,14 +20,18 @@ class Table:
         try:
             lines = content.decode("utf-8-sig").splitlines()
         except UnicodeDecodeError as error:
-            line = content.count(b"\n", 0, error.start) + 1
-            raise ValueError(f"{name}, line {line}: not UTF-8 text; save it as UTF-8") from None
+            number = content.count(b"\n", 0, error.start) + 1
+            raise ValueError(f"{name}, line {number}: not UTF-8 text; save it as UTF-8") from None
         start, separator, header = self._find_header(lines, list(parsers))
+        places = [header.index(title.lower()) for title in parsers]
+        for number, line in enumerate(lines[:start], 1):
+            if _is_row(_split(line, separator), dict(zip(places, parsers.values(), strict=True))):
+                raise ValueError(f"{name}, line {number}: a row above the header, {line[:80]!r}")
         self._lines, rows = self._read_rows(lines, start + 1, separator, len(header))
         cells = list(zip(*rows, strict=False)) or [()] * len(header)
         self.columns = [
-            self._parse(cells[header.index(title.lower())], parse)
-            for title, parse in parsers.items()
+            self._parse(cells[place], parse)
+            for place, parse in zip(places, parsers.values(), strict=True)
         ]
 
     def error(self, row: int, complaint: str) -> ValueError:
@@ -36,8 +41,12 @@ class Table:
     def _find_header(self, lines: list[str], titles: list[str]) -> tuple[int, str, list[str]]:
         for index, line in enumerate(lines):
             for separator in ",;\t":
-                header = [cell.strip(" \"'\xa0\t").lower() for cell in line.split(separator)]
+                header = _split(line.lower(), separator)
                 if all(title.lower() in header for title in titles):
+                    if twice := [title for title in titles if header.count(title.lower()) > 1]:
+                        raise ValueError(
+                            f"{self.name}, line {index + 1}: two columns are named {twice[0]}"
+                        )
                     while not header[-1]:
                         header.pop()
                     return index, separator, header
@@ -75,3 +84,17 @@ class Table:
         except ValueError as error:
             raise self.error(len(parsed), str(error)) from None
         return parsed
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return [cell.strip(" \"'\xa0\t") for cell in line.split(separator)]
+
+
+def _is_row(cells: list[str], parsers: dict[int, Callable[[str], Any]]) -> bool:
+    """Whether these cells are data: each of these places is filled, and its parser takes it."""
+    try:
+        for place, parse in parsers.items():
+            parse(cells[place])
+    except (IndexError, ValueError):
+        return False
+    return all(cells[place] for place in parsers)

@@ -1,3 +1,4 @@
+import gzip
 import re
 import shutil
 
@@ -136,6 +137,13 @@ def test_a_malformed_line_is_named(tmp_path, line, complaint):
         ("Time,Parameter,Value\n", "no RecordID"),
         (STAY, "line 3: RecordID must be 102"),
         (BARE_STAY.replace("ICUType,-1", "ICUType,7"), "line 4: ICUType must"),
+        (BARE_STAY + "00:00,ICUType,2.5\n", "line 5: ICUType must"),
+        (BARE_STAY + "00:00,RecordID,103\n", "line 5: a second RecordID"),
+        (BARE_STAY + "00:00,RecordID,102\n", "line 5: a second RecordID"),
+        (BARE_STAY + STAY, "line 5: Time must"),
+        (BARE_STAY + "00:00,Age,60\n", "line 5: Age is 60 here and 40"),
+        ("01:00,HR,70\n" + BARE_STAY, "line 1: a row above the header"),
+        (by_line(lambda line: f"{line},{line}")(BARE_STAY), "line 1: two columns are named Time"),
     ],
 )
 def test_a_malformed_stay_is_named(tmp_path, stay, complaint):
@@ -181,6 +189,31 @@ def test_a_cut_download_is_named(tmp_path, kind, kept):
     archive.write_bytes(archive.read_bytes()[: int(archive.stat().st_size * kept)])
     with pytest.raises(ValueError, match=f"{archive.name} is damaged"):
         fk.data.read_physionet(tmp_path)
+
+
+def test_a_value_changed_inside_an_archive_is_refused(tmp_path):
+    tar = tmp_path / shutil.make_archive(write_set(tmp_path) / "set-a", "tar", tmp_path, "set-a")
+    packed = gzip.compress(tar.read_bytes(), compresslevel=0)
+    shutil.rmtree(tmp_path / "set-a")
+    for changed in (b"HR,30", b"HR,w0"):  # one bit each; the second is no number
+        (tmp_path / "set-a.tar.gz").write_bytes(packed.replace(b"HR,70", changed))
+        with pytest.raises(ValueError, match=r"set-a\.tar\.gz is damaged \(CRC"):
+            fk.data.read_physionet(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["gztar", "zip"])
+def test_a_flipped_bit_is_refused_or_changes_nothing(tmp_path, kind):
+    archive = tmp_path / shutil.make_archive(write_set(tmp_path) / "set-a", kind, tmp_path, "set-a")
+    shutil.rmtree(tmp_path / "set-a")
+    whole = archive.read_bytes()
+    for place in range(0, len(whole), 5):
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << place % 8
+        archive.write_bytes(damaged)
+        try:
+            assert_reads_right(tmp_path)
+        except (ValueError, FileNotFoundError) as error:
+            assert re.search(f"{archive.name} (is damaged|lacks)", str(error))
 
 
 def test_bad_arguments(tmp_path):

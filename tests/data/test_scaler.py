@@ -1,5 +1,8 @@
-from math import nan
+import pickle
+from math import log, nan
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -34,14 +37,14 @@ def test_outliers_move_nothing_else():
     dirty = series(values, times)
     found, found_times, _ = Scaler.fit(dirty)(dirty)["x"]
     assert_close(found, Scaler.fit(clean)(clean)["x"][0])
-    assert_close(found_times[0], (times / 48).clamp(max=1))
+    assert_close(found_times[0], (times / 48).clamp(max=1 + log(100)))
 
 
 def test_constant_and_unobserved_channels_and_one_time():
     scaler = Scaler.fit(series([[1.0, nan]] * 5, [2.0] * 5))
     values, times, _ = scaler(series([[1.0, 4.0], [-9.0, 0.0], [9.0, nan]], [2.0, 1.0, 9.0]))["x"]
     assert not values.any()
-    assert times.tolist() == [[0, 0, 1]]
+    assert_close(times, torch.tensor([[0, -log(2), 1 + log(7)]]))
 
 
 def test_ties_share_their_middle_rank_and_a_rare_flag_shows():
@@ -93,3 +96,56 @@ def test_saved_and_loaded_as_plain_weights(tmp_path):
 def test_bad_inputs(inputs, error, complaint):
     with pytest.raises(error, match=complaint):
         Scaler.fit(series([1.0, 2.0]))(inputs)
+
+
+def test_a_foreign_or_newer_state_is_named():
+    inputs = series([1.0, 2.0])
+    for foreign in (inputs, torch.nn.Linear(1, 1).state_dict()):
+        with pytest.raises(ValueError, match=r"call Scaler\.fit"):
+            Scaler(foreign)
+    state = Scaler.fit(inputs).state_dict()
+    state["x"]["format"] = torch.tensor(3)
+    with pytest.raises(ValueError, match="format 3"):
+        Scaler(state)
+
+
+def test_the_order_of_the_records_and_their_keys_means_nothing():
+    records = [{"v": ([0], [[1, 2]]), "b": [1]}, {"l": ([0], [3]), "a": [1]}]
+    for inputs in (collate(records), collate(records[::-1])):
+        assert list(inputs) == ["a", "b", "l", "v"]
+        scaler = Scaler.fit(dict(reversed(inputs.items())))
+        assert list(scaler.channels.items()) == [("a", 1), ("b", 1), ("l", 1), ("v", 2)]
+        assert scaler.static == ["a", "b"]
+
+
+def test_columns_are_saved_by_name(tmp_path):
+    table = pd.DataFrame({"HR": [72, 80], "Temp": [37, 39]})
+    inputs = collate([{np.str_("x"): ([0, 1], table)}])
+    torch.save(Scaler.fit(inputs).state_dict(), tmp_path / "scaler.pt")
+    scaler = Scaler(torch.load(tmp_path / "scaler.pt", weights_only=True))
+    assert_close(scaler(inputs), scaler(series(table.to_numpy().copy())))
+    swapped = collate([{"x": ([0, 1], table[["Temp", "HR"]])}])
+    with pytest.raises(ValueError, match=r"columns \['HR', 'Temp'\] in this order"):
+        scaler(pickle.loads(pickle.dumps(swapped)))  # as from a DataLoader's worker
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_few_long_stays_among_many_short_ones_are_in_the_range(sign):
+    short, long = sign * torch.linspace(0, 2, 48), sign * torch.arange(1.0, 49)
+    inputs = collate([{"x": (times, times)} for times in [short] * 100 + [long] * 8])
+    assert_close(Scaler.fit(inputs)(inputs)["x"][1][-1], (sign < 0) + long / 48)
+
+
+@given(*[st.lists(st.integers(-(10**6), 10**6), min_size=1, unique=True).map(sorted)] * 2)
+def test_times_keep_their_order_in_and_beyond_the_range(fitted, asked):
+    found = Scaler.fit(series(fitted, fitted))(series(asked, asked))["x"][1]
+    assert (found.diff() > 0).all()
+    assert found.abs().max() < 16
+
+
+@pytest.mark.parametrize(
+    "times", [45000 + torch.arange(6).double() / 1440, 1_700_000_000 + torch.arange(6)]
+)
+def test_wide_times_keep_their_digits(times):
+    inputs = {"x": (torch.ones(1, 6, 1), times[None], torch.ones(1, 6))}
+    assert_close(Scaler.fit(inputs)(inputs)["x"][1][0], torch.arange(6) / 5)
