@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 MOST_LABELLED_EXPERTS = 16  # with more, the cells are too narrow for their numbers
+# For text that holds the user's names, in which matplotlib would read $, ^ and _ as markup.
+AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def plot_usage(table: Table) -> "Figure":
@@ -64,7 +66,7 @@ def plot_attention(attention: ChannelAttention, sample: int = 0) -> "Figure":
 
     figure = _new_figure(7, 4)
     axes = figure.subplots()
-    figure.suptitle(f"Attention to {attention.label}, in sample {sample}")
+    figure.suptitle(f"Attention to {attention.label}, in sample {sample}", **AS_TYPED)
     axes.set(xlabel="time of the observation", ylabel="query time")
     axes.update_datalim([(queries[0], queries[0]), (queries[-1], queries[-1])])
     if not times:
@@ -90,15 +92,17 @@ def _heat_maps(table: Table, label: Callable[[Row], str], grouped_by: str | None
     heights = [0.36 * len(rows) for rows in layers.values()]
     width = max(7.5, 3.5 + 0.5 * min(experts, MOST_LABELLED_EXPERTS))
     figure = _new_figure(width, 0.8 + sum(heights) + 0.6 * len(layers))
-    figure.suptitle(table.title)
+    figure.suptitle(table.title, **AS_TYPED)
     panels = figure.subplots(len(layers), squeeze=False, height_ratios=heights)[:, 0]
     limit = max(1.0, *(100 * abs(x) for row in table.rows for x in row["experts"]))
     for axes, (layer, rows) in zip(panels, layers.items(), strict=True):
         percents = [[100 * x for x in row["experts"]] for row in rows]
         colours, lowest = ("RdBu_r", -limit) if table.signed else ("Blues", 0)
         image = axes.imshow(percents, cmap=colours, vmin=lowest, vmax=limit, aspect="auto")
-        axes.set_title(layer, loc="left", fontsize="medium")
-        axes.set_yticks(range(len(rows)), [label(row) for row in rows], fontsize="small")
+        axes.set_title(layer, loc="left", fontsize="medium", **AS_TYPED)
+        axes.set_yticks(
+            range(len(rows)), [label(row) for row in rows], fontsize="small", **AS_TYPED
+        )
         axes.tick_params(length=0)
         if len(percents[0]) <= MOST_LABELLED_EXPERTS:
             axes.set_xticks(range(len(percents[0])))
@@ -108,7 +112,7 @@ def _heat_maps(table: Table, label: Callable[[Row], str], grouped_by: str | None
                 axes.axhline(i - 0.5, color="black", linewidth=0.8)
     panels[-1].set_xlabel("expert")
     unit = "percentage points" if table.signed else "%"
-    figure.colorbar(image, ax=panels, label=unit, aspect=10 + 4 * sum(heights))
+    figure.colorbar(image, ax=panels, aspect=10 + 4 * sum(heights)).set_label(unit, **AS_TYPED)
     return figure
 
 

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fusemoe_kernels.data.cells import read_numbers
 from fusemoe_kernels.monitor.table import Table
 from fusemoe_kernels.monitor.tally import Tally, add_observation
 from fusemoe_kernels.nn.observation import Observation, observers
-from fusemoe_kernels.runtime.checks import check_choice, check_number
+from fusemoe_kernels.runtime.checks import check_choice, check_number, to_python
 
 
 class Problem(NamedTuple):
@@ -84,7 +85,7 @@ class Recording:
                     {
                         "layer": layer,
                         "modality": modality,
-                        "class": number if names is None else names[number],
+                        "class": number if names is None else to_python(names[number]),
                         "samples": len(own),
                         "experts": _shares(own.sum(0)),
                     }
@@ -170,7 +171,7 @@ def _shares(amounts: Tensor) -> list[float]:
 
 
 def _class_numbers(labels: Any, names: Sequence[str] | None) -> Tensor:
-    given = torch.as_tensor(labels).detach().cpu()
+    given = read_numbers("labels", labels, torch.float64).detach().cpu()
     given = given[:, 0] if given.shape[1:] == (1,) else given
     if given.ndim != 1:
         raise ValueError(f"labels must have shape [samples], got {list(given.shape)}")

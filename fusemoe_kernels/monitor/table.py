@@ -32,7 +32,7 @@ class Table:
         for row in self.rows:
             shares = [f"{x:+.1%}" if self.signed else f"{x:.1%}" for x in row["experts"]]
             lines.append(
-                [_cell(row[key]) for key in keys] + shares + [""] * (experts - len(shares))
+                [_cell(key, row[key]) for key in keys] + shares + [""] * (experts - len(shares))
             )
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         sides = ["<" if isinstance(self.rows[0][key], str) else ">" for key in keys] + [
@@ -44,5 +44,8 @@ class Table:
     __repr__ = __str__
 
 
-def _cell(value: object) -> str:
-    return f"{value:.1%}" if isinstance(value, float) else str(value)
+def _cell(key: str, value: object) -> str:
+    if isinstance(value, float) and key != "class":
+        return f"{value:.1%}"
+    # A line break would start a row, and a terminal would obey an escape.
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))

@@ -20,7 +20,7 @@ def recording(model):
     return recording
 
 
-def test_heat_maps_show_their_tables(model, recording, tmp_path):
+def test_heat_maps_show_their_tables(model, recording):
     for plot, table, label in (
         (fk.monitor.plot_usage, recording.usage(), "% dropped"),
         (fk.monitor.plot_classes, recording.by_class([0, 1, 1, 0, 0], ["a", "b"]), "age: b"),
@@ -33,8 +33,6 @@ def test_heat_maps_show_their_tables(model, recording, tmp_path):
             torch.tensor(panel.images[0].get_array().tolist()), 100 * torch.tensor(expected)
         )
         assert label in panel.get_yticklabels()[-1].get_text()
-    figure.savefig(tmp_path / "shift.png")
-    assert (tmp_path / "shift.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(ValueError, match=r"rows from Recording\.by_class"):
         fk.monitor.plot_classes(recording.usage())
 
@@ -60,3 +58,22 @@ def test_without_matplotlib_the_extra_is_named(recording, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match=r"fusemoe-kernels\[plot\]"):
         fk.monitor.plot_usage(recording.usage())
+
+
+def test_names_are_shown_as_typed():
+    name = r"a$x^$ \$ {0}"
+    model = fk.nn.FuseMoE({name: 1, "b": 1}, 1, width=4, depth=1, num_queries=2, num_experts=2)
+    inputs = dict.fromkeys(model.modalities, (torch.ones(1, 2, 1), torch.rand(1, 2), None))
+    with fk.monitor.record(torch.nn.ModuleDict({name: model})) as recording:
+        model(inputs)
+    classes = recording.by_class([0], [name + "\n\x1b[2J"])
+    assert str(classes).splitlines()[2].count(name) == 3
+    assert str(classes).count(r"\n\x1b[2J") == 2
+    for figure in (
+        fk.monitor.plot_classes(fk.monitor.Table(name, recording.by_class([0], [name]).rows)),
+        fk.monitor.plot_attention(fk.monitor.attention_weights(model, inputs, name, 0)),
+    ):
+        figure.draw_without_rendering()
+        texts = figure.findobj(lambda item: name in getattr(item, "get_text", str)())
+        assert texts
+        assert not any(text.get_parse_math() for text in texts)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -124,8 +125,9 @@ def test_mistakes_are_named():
         recorded(layer).usage()
     with pytest.raises(ValueError, match="each of the 3 samples that MoE saw, got 2"):
         recorded(layer, (x,)).by_class([0, 1])
-    with pytest.raises(ValueError, match="whole class numbers"):
-        recorded(layer, (x,)).by_class([0, 1, 0.5])
+    for labels in ([0, 1, 0.5], [0, 1, None], np.ma.masked_equal([0, 1, -1], -1)):
+        with pytest.raises(ValueError, match="whole class numbers"):
+            recorded(layer, (x,)).by_class(labels)
     with pytest.raises(ZeroDivisionError), fk.monitor.record(layer, per_sample=False) as recording:
         layer(x), 1 / 0
     layer(x)
