@@ -7,6 +7,7 @@ Each rank takes a GPU where there are enough, and the CPU otherwise.
 
 import argparse
 import os
+import uuid
 from pathlib import Path
 
 import torch
@@ -38,6 +39,21 @@ def training_state(model, optimizer, step):
     return {"model": weights, "optimizer": moments, "step": step}
 
 
+def save_checkpoint(state, folder):
+    """Into a new folder: dcp overwrites in place, so a failed save would destroy the last one."""
+    name = [f"step-{state['step']:09}-{uuid.uuid4().hex[:8]}"]
+    dist.broadcast_object_list(name)
+    dcp.save(state, checkpoint_id=folder / name[0])
+
+
+def last_checkpoint(folder):
+    """The furthest one that is whole, or None. dcp writes .metadata after all else."""
+    whole = [*folder.glob(".metadata"), *sorted(folder.glob("step-*/.metadata"))]
+    found = [whole[-1].parent if whole else None]
+    dist.broadcast_object_list(found)  # another run may finish while the ranks look
+    return found[0]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--expert-ranks", type=int, help="ranks that share one set of experts")
@@ -67,8 +83,8 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
     state = training_state(model, optimizer, 0)
-    if options.checkpoint and (options.checkpoint / ".metadata").exists():
-        dcp.load(state, checkpoint_id=options.checkpoint)
+    if options.checkpoint and (resumed := last_checkpoint(options.checkpoint)):
+        dcp.load(state, checkpoint_id=resumed)
         set_state_dict(
             model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )
@@ -87,7 +103,7 @@ def main():
             print(f"step {step}: loss {loss.item():.3f}", flush=True)
 
     if options.checkpoint:
-        dcp.save(training_state(model, optimizer, last), checkpoint_id=options.checkpoint)
+        save_checkpoint(training_state(model, optimizer, last), options.checkpoint)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusemoe_kernels.data.physionet import read_physionet
+from fusemoe_kernels.runtime.checks import python_arguments
 
 # By modality: channels, mean number of times, share of cells observed, noise.
 SIMULATED = {"vitals": (6, 40, 0.5, 2.0), "labs": (8, 6, 0.6, 1.0), "notes": (12, 3, 1.0, 1.5)}
@@ -38,6 +39,7 @@ def physionet_cohort(folder: str | os.PathLike[str]) -> Cohort:
     return Cohort("physionet", Labelled(*train[:2]), Labelled(*test[:2]))
 
 
+@python_arguments
 def simulated_cohort(train_size: int = 2000, test_size: int = 1000) -> Cohort:
     """Patients whose three organs each drift over 48 hours. It is the same cohort every time.
 

@@ -1,10 +1,12 @@
 """What a trained model's gates do, on records that it did not train on."""
 
+import io
 from pathlib import Path
 
 from torch import Tensor
 
 from fusemoe_kernels import monitor
+from fusemoe_kernels.demo.files import write_whole
 from fusemoe_kernels.demo.fitting import Fit
 from fusemoe_kernels.demo.predictor import INFERENCE_BATCH, mean_logits
 
@@ -21,12 +23,12 @@ def record_routing(fit: Fit) -> monitor.Recording:
 
 def save_figures(fit: Fit, recording: monitor.Recording, labels: Tensor, folder: Path) -> None:
     """Write `FIGURES`, from `record_routing(fit)`. Needs matplotlib."""
-    usage, classes, missing = (folder / name for name in FIGURES)
-    monitor.plot_usage(recording.usage()).savefig(usage)
     by_class = recording.by_class(labels[fit.folds[0]], names=["survived", "died"])
-    monitor.plot_classes(by_class).savefig(classes)
-    batches = [inputs for inputs, _ in fit.samples.batches(fit.folds[0], INFERENCE_BATCH)]
+    figures = [monitor.plot_usage(recording.usage()), monitor.plot_classes(by_class)]
     if len(fit.samples.inputs) > 1:
-        monitor.plot_shift(monitor.missing_shift(fit.predictor.members[0], batches)).savefig(
-            missing
-        )
+        batches = [inputs for inputs, _ in fit.samples.batches(fit.folds[0], INFERENCE_BATCH)]
+        figures.append(monitor.plot_shift(monitor.missing_shift(fit.predictor.members[0], batches)))
+    for name, figure in zip(FIGURES, figures, strict=False):
+        image = io.BytesIO()
+        figure.savefig(image, format="png")
+        write_whole(folder / name, image.getvalue())

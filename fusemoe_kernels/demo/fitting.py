@@ -10,11 +10,12 @@ from tqdm import tqdm
 from fusemoe_kernels.data.batching import Batch, collate
 from fusemoe_kernels.data.scaler import Scaler
 from fusemoe_kernels.demo.cohort import Labelled
-from fusemoe_kernels.demo.metrics import auroc
+from fusemoe_kernels.demo.metrics import auroc, binary_labels
 from fusemoe_kernels.demo.predictor import Predictor, mean_logits
 from fusemoe_kernels.demo.recipe import Recipe
 from fusemoe_kernels.demo.samples import Samples
 from fusemoe_kernels.demo.step import GraphedStep, TrainingStep
+from fusemoe_kernels.runtime.checks import to_python
 
 
 class Fit(NamedTuple):
@@ -36,7 +37,9 @@ def cross_fit(
     progress: bool = True,
 ) -> Fit:
     """Train one model for each fold, on all the other folds. Seeds torch's generators."""
-    labels = _checked_labels(data, recipe)
+    labels, seed = binary_labels(data.labels, len(data.records)), to_python(seed)
+    if len(labels) < recipe.folds:
+        raise ValueError(f"{recipe.folds} folds need as many records, got {len(labels)}")
     inputs = collate(data.records)
     predictor = Predictor(Scaler.fit(inputs), recipe, device)
     samples = Samples(predictor.prepare(inputs))
@@ -87,20 +90,6 @@ def shuffled_batches(
 
 def _epoch_steps(rows: int, batch_size: int) -> int:
     return max(1, rows // batch_size)
-
-
-def _checked_labels(data: Labelled, recipe: Recipe) -> Tensor:
-    labels = torch.as_tensor(data.labels, dtype=torch.float32, device="cpu")
-    if labels.shape != (len(data.records),):
-        raise ValueError(
-            f"labels must have shape [{len(data.records)}], one for each record, "
-            f"got {list(labels.shape)}"
-        )
-    if (found := labels.unique().tolist()) != [0, 1]:
-        raise ValueError(f"labels must be 0 and 1, and hold both, got {found[:5]}")
-    if len(labels) < recipe.folds:
-        raise ValueError(f"{recipe.folds} folds need as many records, got {len(labels)}")
-    return labels
 
 
 def _stratified_folds(labels: Tensor, count: int, order: torch.Generator) -> list[Tensor]:

@@ -3,12 +3,14 @@
 import dataclasses
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fusemoe_kernels.data.batching import Batch, Record, collate
 from fusemoe_kernels.data.scaler import Scaler
+from fusemoe_kernels.demo.files import load_state, save_state
 from fusemoe_kernels.demo.recipe import Recipe, build_model, with_magnitudes
 from fusemoe_kernels.demo.samples import Samples
 
@@ -44,7 +46,12 @@ class Predictor:
         return self.logits(self.prepare(inputs)).sigmoid()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write plain tensors, numbers and strings, all on the CPU."""
+        """Write plain tensors, numbers and strings, all on the CPU.
+
+        Raises OSError if that fails, and then a file at `path` is as it was.
+        """
+        if not self.members:
+            raise ValueError("the predictor has no trained members to save")
         state = {
             "recipe": dataclasses.asdict(self.recipe),
             "scaler": self.scaler.state_dict(),
@@ -53,15 +60,31 @@ class Predictor:
                 for member in self.members
             ],
         }
-        torch.save(state, path)
+        save_state(path, state)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "Predictor":
-        """Read a run's `weights.pt`. No code in the file is run."""
-        state = torch.load(path, weights_only=True)
-        if not isinstance(state, dict) or set(state) != {"recipe", "scaler", "members"}:
-            raise ValueError(f"{path} must be the weights.pt of `fusemoe-kernels train`")
-        predictor = cls(Scaler(state["scaler"]), Recipe(**state["recipe"]), device)
+        """Read a run's `weights.pt`. No code in the file is run.
+
+        Raises ValueError for a file that is empty, damaged or of another kind.
+        """
+        try:
+            predictor = cls._from_state(load_state(path))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(
+                f"{path} must be the weights.pt of `fusemoe-kernels train`, but {error}"
+            ) from error
+        predictor.device = torch.device(device)
+        for member in predictor.members:
+            member.to(device)
+        return predictor
+
+    @classmethod
+    def _from_state(cls, state: Any) -> "Predictor":
+        keys = {"recipe", "scaler", "members"}
+        if not (isinstance(state, dict) and set(state) == keys and state["members"]):
+            raise ValueError("it does not hold a recipe, a scaler and models")
+        predictor = cls(Scaler(state["scaler"]), Recipe(**state["recipe"]))
         with torch.random.fork_rng(devices=[]):
             for weights in state["members"]:
                 predictor.members.append(predictor.new_member().eval())

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from fusemoe_kernels.data.batching import Batch
+from fusemoe_kernels.data.batching import Batch, cell_mask
 from fusemoe_kernels.nn.model import FuseMoE
-from fusemoe_kernels.runtime.checks import check_int, check_number, check_positive
+from fusemoe_kernels.runtime.checks import check_int, check_number, check_positive, to_python
 
 STARTING_LOGIT = -2.0  # a risk of 12%
 
@@ -39,6 +39,8 @@ class Recipe:
     average_decay: float = 0.99
 
     def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):  # they are saved, and NumPy's would not load
+            object.__setattr__(self, field.name, to_python(getattr(self, field.name)))
         check_int("folds", self.folds, 2)
         check_int("epochs", self.epochs, 1)
         check_int("batch_size", self.batch_size, 1)
@@ -82,7 +84,8 @@ def with_magnitudes(inputs: Batch) -> Batch:
 
     A temperature or a pH is dangerous when high and when low, and attention averages the two away.
     """
-    return {
-        name: (torch.cat([values, values.abs()], -1), *times, torch.cat([mask, mask], -1))
-        for name, (values, *times, mask) in inputs.items()
-    }
+    doubled = {}
+    for name, (values, *times, mask) in inputs.items():
+        mask = torch.cat([cell_mask(values, mask)] * 2, -1)
+        doubled[name] = (torch.cat([values, values.abs()], -1), *times, mask)
+    return doubled

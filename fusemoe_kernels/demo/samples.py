@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.data.batching import Batch
+from fusemoe_kernels.data.batching import Batch, cell_mask
+from fusemoe_kernels.runtime.checks import to_python
 
 
 class Samples:
@@ -17,7 +18,9 @@ class Samples:
         self.count, self.device = len(some_values), some_values.device
         # On the host, so that cutting a batch never waits for the device.
         self._lengths = {
-            name: _lengths(entry[2]).tolist() for name, entry in inputs.items() if len(entry) == 3
+            name: _lengths(cell_mask(values, mask)).tolist()
+            for name, (values, *times, mask) in inputs.items()
+            if times
         }
 
     def batches(
@@ -27,6 +30,7 @@ class Samples:
 
         `fixed_shapes` keeps all the padding, for CUDA graphs.
         """
+        size = to_python(size)
         for on_host, chosen in zip(rows.split(size), rows.to(self.device).split(size), strict=True):
             numbers, batch = on_host.tolist(), {}
             for name, entry in self.inputs.items():
@@ -41,7 +45,7 @@ def remove_modalities(inputs: Batch, share: float, seed: int) -> Batch:
     """Hide each modality of each sample with probability `share`."""
     generator = torch.Generator().manual_seed(seed)
     removed = {}
-    for name, (*given, mask) in inputs.items():
+    for name, (*given, mask) in sorted(inputs.items()):
         kept = torch.rand(len(mask), *[1] * (mask.ndim - 1), generator=generator) >= share
         removed[name] = (*given, mask & kept.to(mask.device))
     return removed

@@ -1,7 +1,6 @@
 """One training step: loss, gradients, clipping, AdamW and a running average of the weights."""
 
 import copy
-import itertools
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from fusemoe_kernels.data.batching import Batch
 from fusemoe_kernels.demo.recipe import Recipe
 from fusemoe_kernels.nn.training import parameter_groups
+from fusemoe_kernels.runtime.checks import check_same
 
 ALIGNMENT = 16  # elements, so that each parameter starts on a cache line as a fresh tensor would
 GRAPH_WARMUP_STEPS = 3
@@ -77,7 +77,9 @@ class GraphedStep(TrainingStep):
     def __call__(self, inputs: Batch, labels: Tensor) -> Tensor:
         if self._calls == 0:
             self._batch = copy.deepcopy((inputs, labels))
-        torch._foreach_copy_(_tensors(*self._batch), _tensors(inputs, labels))
+        captured, given = _tensors(*self._batch), _tensors(inputs, labels)
+        check_same("shapes", "the batch", _shapes(given), "the first one", _shapes(captured))
+        torch._foreach_copy_(list(captured.values()), [given[key] for key in captured])
         self._calls += 1
         if self._calls <= GRAPH_WARMUP_STEPS:
             # Kernels compile and AdamW makes its state here, on the stream of the capture.
@@ -93,8 +95,13 @@ class GraphedStep(TrainingStep):
         return self._loss.clone()
 
 
-def _tensors(inputs: Batch, labels: Tensor) -> list[Tensor]:
-    return [*itertools.chain(*inputs.values()), labels]
+def _tensors(inputs: Batch, labels: Tensor) -> dict[str, Tensor]:
+    parts = {f"{name}[{i}]": x for name, entry in inputs.items() for i, x in enumerate(entry)}
+    return parts | {"labels": labels}
+
+
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, list[int]]:
+    return {key: list(tensor.shape) for key, tensor in tensors.items()}
 
 
 def _padded_size(parameter: Tensor) -> int:

@@ -10,6 +10,7 @@ import torch
 
 import fusemoe_kernels as fk
 from fusemoe_kernels import cli, demo
+from fusemoe_kernels.demo import gate_table, run, timing
 from tests.data.challenge_files import write_learnable_set
 
 
@@ -17,6 +18,9 @@ from tests.data.challenge_files import write_learnable_set
 def small_runs(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cli, "simulated_cohort", functools.partial(demo.simulated_cohort, 40, 40))
+    monkeypatch.setattr(timing, "WARMUP_STEPS", 0)
+    monkeypatch.setattr(timing, "TIMED_STEPS", 1)
+    monkeypatch.setattr(gate_table, "SEEDS", (0,))
 
 
 @pytest.fixture
@@ -78,6 +82,20 @@ def test_compare_gates_prints_a_row_for_each_gate(capsys):
     rows = re.findall(rf"^\| `(\w+)` \|((?:{cell}){{3}})$", capsys.readouterr().out, re.MULTILINE)
     assert [gate for gate, _ in rows] == ["laplace", "gaussian", "softmax"]
     assert len({scores for _, scores in rows}) > 1
+
+
+@pytest.mark.usefixtures("without_matplotlib")
+def test_a_failure_after_the_training_keeps_both_runs_apart(tmp_path, monkeypatch, capsys):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(run, "record_routing", interrupt)
+    (tmp_path / "metrics.json").write_text("earlier")
+    assert cli.main(["train", "--epochs", "1", "--out", str(tmp_path)]) == 130
+    [weights] = tmp_path.rglob("weights.pt")
+    assert len(demo.Predictor.load(weights).members) == 5
+    assert f"weights.pt, metrics.json in {weights.parent}" in capsys.readouterr().err
+    assert (tmp_path / "metrics.json").read_text() == "earlier"
 
 
 @pytest.mark.gpu

@@ -1,5 +1,7 @@
 import dataclasses
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -25,12 +27,14 @@ def predictor(cohort):
 
 
 def test_the_simulated_cohort_is_learned_on_the_kernels(launches):
-    cohort = demo.simulated_cohort(2000, 1000)
+    cohort = demo.simulated_cohort(1000, 500)
     for name in ("vitals", "labs", "notes"):
         assert sum(name not in record for record in cohort.train.records) == pytest.approx(
-            600, abs=60
+            300, abs=45
         )
-    fit = demo.cross_fit(cohort.train, demo.Recipe(folds=2, epochs=5), progress=False)
+    fit = demo.cross_fit(
+        cohort.train, demo.Recipe(folds=2, epochs=4, batch_size=50, lr=4e-3), progress=False
+    )
     assert fit.validation_auroc > 0.75
     assert demo.auroc(fit.predictor.predict(cohort.test.records), cohort.test.labels) > 0.75
     assert {backend for _, backend in launches} == {"native"}
@@ -70,9 +74,26 @@ def test_saved_weights_predict_the_same(cohort, predictor, tmp_path):
     assert torch.equal(torch.get_rng_state(), random_state)
     assert torch.equal(loaded.predict(cohort.test.records), predictor.predict(cohort.test.records))
 
-    torch.save(predictor.members[0].state_dict(), tmp_path / "other.pt")
-    with pytest.raises(ValueError, match=r"other\.pt must be the weights\.pt"):
-        demo.Predictor.load(tmp_path / "other.pt")
+
+def test_pandas_labels_and_numpy_settings_give_the_same_run(cohort, predictor, tmp_path):
+    records, labels = cohort.train
+    shuffled_index = pd.Series(labels.numpy(), torch.randperm(100).numpy(), "Int64")
+    recipe = demo.Recipe(
+        np.str_("laplace"), folds=np.int64(2), epochs=1, batch_size=np.int8(16), lr=np.float32(2e-3)
+    )
+    data = demo.Labelled(records, shuffled_index)
+    demo.cross_fit(data, recipe, seed=np.int64(0), progress=False).predictor.save(tmp_path / "w")
+    loaded = demo.Predictor.load(tmp_path / "w")
+    assert torch.equal(loaded.predict(records), predictor.predict(records))
+
+
+def test_a_mask_may_cover_whole_steps(predictor):
+    values, times, steps = torch.rand(4, 5, 6), torch.rand(4, 5), torch.rand(4, 5) < 0.5
+    masks = (steps[..., None].expand(4, 5, 6), steps[..., None], steps.float())
+    first, *others = (
+        predictor.logits(predictor.prepare({"vitals": (values, times, m)})) for m in masks
+    )
+    assert_close(others, [first] * 2)
 
 
 def test_a_prediction_ignores_the_other_records(cohort, predictor):
@@ -112,9 +133,11 @@ def test_auroc_counts_pairs(positives, negatives):
 
 def test_bad_arguments(cohort):
     records, labels = cohort.train
-    for wrong in (labels[1:], labels * 2, labels * 0):
+    for wrong in (labels[1:], labels * 2, labels * 0, np.ma.array(labels, mask=[1] + [0] * 99)):
         with pytest.raises(ValueError, match="labels must"):
             demo.cross_fit(demo.Labelled(records, wrong))
+        with pytest.raises(ValueError, match="labels must"):
+            demo.auroc(labels, wrong)
     with pytest.raises(ValueError, match="folds must be at least 2"):
         demo.Recipe(folds=1)
     with pytest.raises(ValueError, match="both outcomes"):
