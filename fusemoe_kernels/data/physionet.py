@@ -125,7 +125,18 @@ def _read_stay(record_id: int, name: str, content: bytes) -> list[list[Any]]:
                     f"{_VARIABLES[variable]} is {value:g} here and {known[variable]:g} on an "
                     "earlier line; give each stay a file of its own",
                 )
+    _check_decimal_marks(table, table.texts[-1])
     return table.columns
+
+
+def _check_decimal_marks(table: Table, cells: tuple[str, ...]) -> None:
+    """Among decimal commas, 1.200 may be 1200."""
+    if "," in "".join(cells):
+        for row, cell in enumerate(cells):
+            if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", cell.strip()):
+                raise table.error(
+                    row, f"the point in {cell!r} may mark thousands, since others have commas"
+                )
 
 
 # A set has a few thousand distinct cells in its 1.8 million rows, so each is parsed once.

@@ -29,10 +29,8 @@ class Table:
                 raise ValueError(f"{name}, line {number}: a row above the header, {line[:80]!r}")
         self._lines, rows = self._read_rows(lines, start + 1, separator, len(header))
         cells = list(zip(*rows, strict=False)) or [()] * len(header)
-        self.columns = [
-            self._parse(cells[place], parse)
-            for place, parse in zip(places, parsers.values(), strict=True)
-        ]
+        self.texts = [cells[place] for place in places]  # the columns as they were written
+        self.columns = list(map(self._parse, self.texts, parsers.values()))
 
     def error(self, row: int, complaint: str) -> ValueError:
         """An error about one row of `columns`."""
@@ -63,6 +61,8 @@ class Table:
         reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
         try:
             for number, row in enumerate(reader, start + 1):
+                if start + reader.line_num != number:
+                    raise ValueError(f"{self.name}, line {number}: a quoted cell has a line break")
                 if len(row) != width or not row[0]:
                     if not "".join(row).strip():
                         continue

@@ -11,9 +11,12 @@ from fusemoe_kernels.data.batching import Batch
 from fusemoe_kernels.demo.recipe import Recipe
 from fusemoe_kernels.nn.training import parameter_groups
 from fusemoe_kernels.runtime.checks import check_same
+from fusemoe_kernels.runtime.private import optional
 
 ALIGNMENT = 16  # elements, so that each parameter starts on a cache line as a fresh tensor would
 GRAPH_WARMUP_STEPS = 3
+
+_copy_all = optional("_foreach_copy_") or (lambda *lists: list(map(Tensor.copy_, *lists)))
 
 
 class TrainingStep:
@@ -47,7 +50,7 @@ class TrainingStep:
         """Take a step, and return the loss without waiting for the device."""
         logits, aux_loss = self.model(inputs)
         loss = F.binary_cross_entropy_with_logits(logits.squeeze(1), labels) + aux_loss
-        torch._foreach_copy_(self._grads, torch.autograd.grad(loss, self._parameters))
+        _copy_all(self._grads, torch.autograd.grad(loss, self._parameters))
         norm = torch.linalg.vector_norm(self._grad)
         self._grad.div_(norm.div_(self.recipe.max_grad_norm).clamp_min_(1))
         self.optimizer.step()
@@ -79,7 +82,7 @@ class GraphedStep(TrainingStep):
             self._batch = copy.deepcopy((inputs, labels))
         captured, given = _tensors(*self._batch), _tensors(inputs, labels)
         check_same("shapes", "the batch", _shapes(given), "the first one", _shapes(captured))
-        torch._foreach_copy_(list(captured.values()), [given[key] for key in captured])
+        _copy_all(list(captured.values()), [given[key] for key in captured])
         self._calls += 1
         if self._calls <= GRAPH_WARMUP_STEPS:
             # Kernels compile and AdamW makes its state here, on the stream of the capture.

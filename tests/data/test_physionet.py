@@ -114,6 +114,8 @@ def test_rows_without_a_name_or_a_value_add_nothing(tmp_path):
         (b"02:00,HR,inf", "expected a number"),
         (b"02:00,HR,1e99", "expected a number"),
         (b'02:00,Urine,"1,200"', "decimals or thousands"),
+        (b'02:00,Urine,1.200\n02:00,Temp,"36,6"', "may mark thousands"),
+        (b'02:00,HR,"7\n3"', "a line break"),
         (b"02:00,Pulse,70", "Parameter .* got 'Pulse'"),
         (b"0.0833,HR,70", "Time .* got '0.0833'"),
         (b"02:60,HR,70", "Time must"),
