@@ -48,6 +48,11 @@ class TrainingStep:
 
     def __call__(self, inputs: Batch, labels: Tensor) -> Tensor:
         """Take a step, and return the loss without waiting for the device."""
+        if self._parameters[0].data_ptr() != self._weights.data_ptr():
+            raise RuntimeError(
+                "the model's parameters were moved, cast or given to another step, so this step "
+                "would not train them; make a new one"
+            )
         logits, aux_loss = self.model(inputs)
         loss = F.binary_cross_entropy_with_logits(logits.squeeze(1), labels) + aux_loss
         _copy_all(self._grads, torch.autograd.grad(loss, self._parameters))

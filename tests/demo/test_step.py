@@ -52,6 +52,13 @@ def test_equals_the_usual_loop(max_grad_norm):
     assert [group["lr"] for group in step.optimizer.param_groups] == [recipe.lr, recipe.lr * 0.1]
 
 
+def test_a_step_that_no_longer_holds_the_parameters_says_so():
+    model, batches = model_and_batches(demo.Recipe(), "cpu")
+    first, _ = (demo.TrainingStep(model, demo.Recipe()) for _ in range(2))
+    with pytest.raises(RuntimeError, match="make a new one"):
+        first(*batches[0])
+
+
 @pytest.mark.gpu
 def test_a_graph_replays_the_eager_step():
     recipe = demo.Recipe(dropout=0.0, modality_dropout=0.0)
