@@ -3,12 +3,23 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 .PHONY: demo test lint native bench bench-gpu report sanitize sanitize-gpu test-install
+.PHONY: test-slow test-simulated gpu-report
 
 demo: native
 	fusemoe-kernels train
 
 test: native lint
 	OMP_NUM_THREADS=1 pytest --quiet -n 2 --dist worksteal $(ARGS)
+
+# Those of tests/install need a network, and have a target of their own.
+test-slow: native
+	OMP_NUM_THREADS=1 pytest --quiet -n 2 --dist worksteal -m slow --ignore tests/install $(ARGS)
+
+# The Triton tests, on the kernels as compiled for one card. FUSEMOE_BACKWARDS=1 looks for races.
+ARCH ?= 90
+test-simulated: native
+	FUSEMOE_SIMULATE=$(ARCH) CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 pytest --quiet -n auto \
+		-k "triton and not compile" $(ARGS)
 
 lint: $(VENV)/installed
 	ruff check .
@@ -39,11 +50,12 @@ sanitize: $(VENV)/installed
 		pytest $(KERNEL_TESTS) --capture=sys -k "not triton and not cuda and not gpu and not compile" $(ARGS)
 
 # Without torch's caching allocator, each tensor is an allocation whose bounds the tool can see.
+# A CUDA graph cannot be captured without that allocator.
 sanitize-gpu: native
 	for tool in memcheck racecheck synccheck; do \
 		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
 			--target-processes application-only \
-			python -m pytest $(KERNEL_TESTS) -k "cuda and not assertion" $(ARGS) || exit; \
+			python -m pytest $(KERNEL_TESTS) -k "cuda and not assertion and not graph" $(ARGS) || exit; \
 	done
 
 test-install: $(VENV)/installed

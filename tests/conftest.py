@@ -4,7 +4,7 @@ import pytest
 import torch
 
 # Triton reads this when it is imported.
-if not torch.cuda.is_available():
+if not (torch.cuda.is_available() or "FUSEMOE_SIMULATE" in os.environ):
     os.environ["TRITON_INTERPRET"] = "1"
 
 import hypothesis
@@ -13,6 +13,7 @@ import fusemoe_kernels as fk
 from fusemoe_kernels.runtime import kernel_op
 from fusemoe_kernels.runtime.availability import native_module
 from tests.support.interpreter import quick_interpreter  # noqa: F401
+from tests.support.simulator.card import simulated_gpu
 from tests.support.targets import KERNEL_TARGETS
 
 hypothesis.settings.register_profile(
@@ -38,6 +39,15 @@ def seeded_with_poisoned_memory():
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     yield
     torch._C._set_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse="FUSEMOE_SIMULATE" in os.environ)
+def on_the_simulator():
+    """FUSEMOE_SIMULATE=90 runs every Triton kernel as compiled for sm_90, not interpreted."""
+    with simulated_gpu(
+        int(os.environ["FUSEMOE_SIMULATE"]), backwards="FUSEMOE_BACKWARDS" in os.environ
+    ):
+        yield
 
 
 @pytest.fixture

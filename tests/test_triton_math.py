@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fusemoe_kernels.runtime.dropout import draw_seed, keep_mask, keep_threshold
-from tests.support.offline import assert_fits_shared_memory, compile_offline
+from tests.support.simulator.card import run_simulated
 from tests.support.targets import TRITON
 
 triton = pytest.importorskip("triton")
@@ -26,19 +26,37 @@ def square_and_drop(x, seed, rows, out, threshold):
     store(out + at, tl.where(dropout_keep(keys[:, None], i[None, :], threshold), square, 0), None)
 
 
-def run_kernel(dtype=torch.bfloat16, device="cpu"):
+@triton.jit
+def square_in_tf32(x, out):
+    at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)
+    tl.store(out + at, dot(tl.load(x + at), tl.load(x + at), None, "tf32"))
+
+
+def check_products_and_dropout(dtype, device="cpu"):
     x = torch.randint(-9, 9, (16, 16), device=device).to(dtype)
     seed, rows = draw_seed(0.3, x.device), torch.arange(16, device=device) * 3**20
     out = torch.empty_like(x)
     launch(square_and_drop, 1, x, seed, rows, out, keep_threshold(0.3))
-    return x, seed, rows, out
-
-
-def test_products_round_to_nearest_and_dropout_hashes_as_in_torch(dtype):
-    x, seed, rows, out = run_kernel(dtype, TRITON[0].device)
     keep = keep_mask(seed, 0.3, rows[:, None], torch.arange(16, device=x.device))
     assert torch.equal(out, (x.double() @ x.double() * keep).to(dtype))
 
 
-def test_the_shared_functions_compile_for_a_gpu():
-    assert_fits_shared_memory(compile_offline(run_kernel, [90]))
+def check_tf32_rounding(device="cpu"):
+    """tf32 keeps 10 bits after the point. Truncated, these operands would be 1."""
+    x = torch.eye(16, device=device) * (1 + 3 * 2**-12)
+    out = torch.empty_like(x)
+    launch(square_in_tf32, 1, x, out)
+    assert torch.equal(out, torch.eye(16, device=device) * (1 + 2**-10) ** 2)
+
+
+def test_products_round_to_nearest_and_dropout_hashes_as_in_torch(dtype):
+    check_products_and_dropout(dtype, TRITON[0].device)
+
+
+def test_tf32_operands_are_rounded():
+    check_tf32_rounding(TRITON[0].device)
+
+
+def test_the_same_when_compiled():
+    assert run_simulated(check_products_and_dropout, torch.bfloat16).launches
+    assert run_simulated(check_tf32_rounding).launches

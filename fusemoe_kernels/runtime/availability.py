@@ -61,4 +61,22 @@ def _triton_obstacle(device: torch.device) -> str | None:
         triton.runtime.driver.active.get_current_target()  # builds Triton's own C helper
     except Exception as error:
         return f"Triton cannot start ({error}); install Python's headers and check the driver"
-    return None
+    major, minor = torch.cuda.get_device_capability(device)
+    return compiler_obstacle(10 * major + minor)
+
+
+def compiler_obstacle(architecture: int) -> str | None:
+    """What keeps Triton from compiling for such a card, or None."""
+    import triton
+
+    from fusemoe_kernels.runtime.triton_compiler import assembles_for
+
+    try:
+        if assembles_for(architecture):
+            return None
+    except RuntimeError as error:
+        return f"Triton has no assembler ({error}); reinstall Triton"
+    return (
+        f"Triton {triton.__version__} cannot compile for sm_{architecture}; "
+        "upgrade torch and Triton"
+    )

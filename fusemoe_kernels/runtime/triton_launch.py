@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from fusemoe_kernels.runtime.triton_compiler import toolchain, use_assembler
+
 
 class Card(NamedTuple):
     architecture: int  # 90 for sm_90
@@ -54,13 +56,19 @@ def launch(
     **constants: Any,
 ) -> None:
     """Every Triton launch goes through here. The grid has one axis: the others end at 65,535."""
-    if programs > 0:
-        kernel.run(
-            *arguments,
-            **constants,
-            grid=(programs,),
-            warmup=False,
-            num_warps=warps,
-            num_stages=stages,
-            enable_fp_fusion=True,
-        )
+    if programs <= 0:
+        return
+    if isinstance(kernel, triton.JITFunction):  # in the interpreter it is not
+        options, assembler = toolchain(triton.runtime.driver.active.get_current_device())
+        constants.update(options)
+        if assembler:
+            use_assembler(kernel)
+    kernel.run(
+        *arguments,
+        **constants,
+        grid=(programs,),
+        warmup=False,
+        num_warps=warps,
+        num_stages=stages,
+        enable_fp_fusion=True,
+    )

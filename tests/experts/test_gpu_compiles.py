@@ -12,7 +12,7 @@ from tests.support.targets import TRITON, on_targets
 
 triton = pytest.importorskip("triton")
 from fusemoe_kernels.ops.experts.gpu import product, tiles  # noqa: E402
-from tests.experts.gpu_cases import ALIGNED, CARD_CASES, CASES, use_card  # noqa: E402
+from tests.experts.gpu_cases import CARD_CASES, CASES, use_card  # noqa: E402
 
 # The jobs of the tile table, and the kernel that does each.
 KERNELS = {
@@ -100,20 +100,10 @@ def every_variant():
         torch.backends.cuda.matmul.fp32_precision = "ieee"
 
 
-# sm_80 takes sm_86's tiles, and has more room.
-@pytest.mark.parametrize(("architecture", "until"), [(86, "shared memory"), (90, "machine code")])
-def test_every_tile_fits_its_card(architecture, until):
-    assert_fits_shared_memory(compile_offline(each_tile_once, [architecture], until))
-
-
-def portable_tiles():
-    with skipping_repeats():
-        for case in ALIGNED:
-            run(case)
-
-
-def test_the_tiles_of_other_cards_compile():
-    assert_fits_shared_memory(compile_offline(portable_tiles, [80]))
+# sm_80 and sm_100 take sm_86's tiles, and have more room.
+@pytest.mark.parametrize("architecture", [86, 90])
+def test_every_tile_fits_its_card(architecture):
+    assert_fits_shared_memory(compile_offline(each_tile_once, [architecture], "shared memory"))
 
 
 @pytest.mark.slow
@@ -129,8 +119,7 @@ def fifty_token_counts():
 
 
 def test_new_token_counts_compile_little():
-    launches = compile_offline(fifty_token_counts, [80], "shared memory")
-    assert_fits_shared_memory(launches)
+    launches = compile_offline(fifty_token_counts, [80], "variants")
     assert len(launches) == 50 * 4
     # Four kernels, of which the product has a second tile for few rows.
     assert len({launch.variant for launch in launches}) == 5

@@ -32,13 +32,9 @@ def largest_tiles():
     step(64, 128, 16, 4, (F32, F32), loss=None)
 
 
-def largest_tiles_and_a_small_step():
+def every_tile():
     largest_tiles()
     step(3072, 128, 16, 4, (BF16, BF16))
-
-
-def every_tile():
-    largest_tiles_and_a_small_step()
     step(3072, 128, 16, 4, (BF16, F32), noisy=True)
     step(49152, 256, 8, 2, (BF16, BF16), "laplace_l1", None)
     step(32, 18432, 16, 4, (BF16, BF16), loss="entropy")
@@ -50,8 +46,7 @@ def every_tile():
 
 
 def test_a_small_step_takes_five_launches_and_new_lengths_few_compiles():
-    launches = compile_offline(fifty_lengths, [90], "shared memory")
-    assert_fits_shared_memory(launches)
+    launches = compile_offline(fifty_lengths, [90], "variants")
     assert [found.kernel for found in launches[:6]] == [
         "gate_kernel",
         "sums_kernel",
@@ -67,8 +62,7 @@ def test_a_small_step_takes_five_launches_and_new_lengths_few_compiles():
     ("scenario", "architectures", "until"),
     [
         (largest_tiles, [86], "shared memory"),  # sm_80 takes the same tiles, and has more room
-        (largest_tiles_and_a_small_step, [90], "machine code"),
-        pytest.param(every_tile, [80, 86, 90], "machine code", marks=pytest.mark.slow),
+        pytest.param(every_tile, [80, 86, 90, 100, 120], "machine code", marks=pytest.mark.slow),
     ],
 )
 def test_tiles_fit_every_card(scenario, architectures, until):

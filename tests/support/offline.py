@@ -9,18 +9,21 @@ import functools
 import multiprocessing
 import os
 import re
-import subprocess
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
+
+from tests.support.simulator.miscompilation import inspect_binary
 
 # architecture: (shared memory that one program may use, multiprocessors)
 CARDS = {
     80: (163 * 1024, 108),
     86: (99 * 1024, 84),
+    89: (99 * 1024, 128),
     90: (227 * 1024, 132),
     100: (227 * 1024, 148),
+    103: (227 * 1024, 148),
     120: (99 * 1024, 170),
 }
 
@@ -39,7 +42,11 @@ def compile_offline(scenario, architectures=(80, 86, 90), until="machine code"):
 
     Stopping at "shared memory" takes a quarter of the time, and at "variants" next to none.
     """
-    return _compiler_process().submit(_collect, scenario, architectures, until).result()
+    return in_compiler_process(_collect, scenario, architectures, until)
+
+
+def in_compiler_process(function, *arguments):
+    return _compiler_process().submit(function, *arguments).result()
 
 
 @functools.cache
@@ -51,6 +58,9 @@ def _compiler_process():
 def _leave_the_interpreter():
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import torch
+
+    torch._C._set_deterministic_algorithms(True, warn_only=True)  # fills torch.empty with NaN
 
 
 def _collect(scenario, architectures, until):
@@ -69,18 +79,36 @@ def assert_fits_shared_memory(launches):
 
 
 @contextlib.contextmanager
-def absent_gpu(architecture, until="machine code"):
-    """Yields a list that collects the launches. Triton must not have started its interpreter."""
+def posing_as(architecture):
+    """Inside, Triton and the package take CPU tensors to be on such a card."""
     import triton
     from triton.backends.compiler import GPUTarget
 
-    import fusemoe_kernels as fk
     from fusemoe_kernels.runtime import backend, triton_launch
 
-    driver = mock.Mock()
-    driver.get_current_device.return_value = architecture  # Triton keeps a cache for each device
-    driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
+    driver = SimpleNamespace(
+        get_current_device=lambda: architecture,  # Triton keeps a cache for each device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
     triton.runtime.driver.set_active(driver)
+    card, obstacle = triton_launch.Card(architecture, *CARDS[architecture]), backend.obstacle
+    with (
+        mock.patch.object(triton_launch, "_properties", lambda device: card),
+        mock.patch.object(
+            backend, "obstacle", lambda name, on: None if name == "triton" else obstacle(name, on)
+        ),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def absent_gpu(architecture, until="machine code"):
+    """Yields a list that collects the launches. Triton must not have started its interpreter."""
+    import triton
+
+    import fusemoe_kernels as fk
+
     run, launches, measured = triton.JITFunction.run, [], {}
 
     def before_compiling(*, key, fn, **_):
@@ -97,13 +125,11 @@ def absent_gpu(architecture, until="machine code"):
             launches[-1] = launches[-1]._replace(shared_bytes=allocated.args[0])
         launches[-1] = measured.setdefault(launches[-1].variant, launches[-1])
 
-    card = triton_launch.Card(architecture, *CARDS[architecture])
     with (
+        posing_as(architecture),
         triton.knobs.compilation.scope(),
         mock.patch.object(triton.knobs.runtime, "jit_cache_hook", before_compiling),
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(triton_launch, "_properties", lambda device: card),
-        mock.patch.object(backend, "obstacle", lambda *_: None),
         _stop_after_allocation() if until == "shared memory" else contextlib.nullcontext(),
         fk.use_backend("triton"),
     ):
@@ -134,12 +160,6 @@ def _stop_after_allocation():
     return mock.patch.object(CUDABackend, "make_llir", allocate)
 
 
-def _registers_and_spills(binary):
-    import triton
-
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(binary)
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        report = subprocess.check_output(command, text=True)
+def _registers_and_spills(cubin):
+    report = inspect_binary(cubin, "cuobjdump", "--dump-resource-usage")
     return [int(re.search(rf"{name}:(\d+)", report)[1]) for name in ("REG", "STACK")]

@@ -1,0 +1,49 @@
+"""The recipe of `fusemoe-kernels train`, through the kernels as compiled for real cards."""
+
+import itertools
+
+import pytest
+import torch
+
+from fusemoe_kernels.data import Scaler, collate
+from fusemoe_kernels.demo.cohort import simulated_cohort
+from fusemoe_kernels.demo.fitting import shuffled_batches
+from fusemoe_kernels.demo.recipe import Recipe, build_model, with_magnitudes
+from fusemoe_kernels.demo.samples import Samples
+from fusemoe_kernels.demo.step import TrainingStep
+from tests.support.simulator.card import run_simulated
+
+pytest.importorskip("triton")
+
+
+def train(data, recipe, steps, attention_dropout):
+    """Each step's loss, and the weights after the last."""
+    inputs = collate(data.records)
+    scaler = Scaler.fit(inputs)
+    samples, rows = Samples(with_magnitudes(scaler(inputs))), torch.arange(len(data.labels))
+    torch.manual_seed(0)
+    model = build_model(scaler.channels, scaler.static, recipe, attention_dropout=attention_dropout)
+    step, order = TrainingStep(model, recipe), torch.Generator().manual_seed(0)
+    batches = shuffled_batches(samples, data.labels.float(), rows, recipe, order)
+    losses = torch.stack([step(*batch) for batch in itertools.islice(batches, steps)])
+    return losses, torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+def train_on_simulated_stays(attention_dropout):
+    return train(simulated_cohort(96, 0).train, Recipe(batch_size=16), 6, attention_dropout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attention_dropout", [0.0, 0.1])
+@pytest.mark.parametrize("architecture", [86, 90])
+def test_training_follows_the_cpu_and_has_no_race(architecture, attention_dropout):
+    forwards, backwards = (
+        run_simulated(
+            train_on_simulated_stays, attention_dropout, architecture=architecture, backwards=order
+        )
+        for order in (False, True)
+    )
+    expected_losses, _ = train_on_simulated_stays(attention_dropout)
+    assert {"gate_kernel", "_narrow_backward_kernel"} < {each.kernel for each in forwards.launches}
+    torch.testing.assert_close(forwards.result[0], expected_losses, rtol=1e-5, atol=0)
+    torch.testing.assert_close(backwards.result, forwards.result, rtol=0, atol=0)
