@@ -9,6 +9,25 @@ struct type_caster<fk::Implied> {
   bool load(handle, bool) { return true; }
 };
 
+// A list of no tensor, of one that stacks the experts, or of one for each expert.
+template <int kRank>
+struct type_caster<fk::PerExpert<kRank>> {
+  PYBIND11_TYPE_CASTER(fk::PerExpert<kRank>, const_name("list[torch.Tensor]"));
+  bool load(handle source, bool) {
+    if (!PyList_Check(source.ptr())) return false;
+    const auto tensors = reinterpret_borrow<list>(source);
+    for (const handle item : tensors) {
+      fk::Tensor tensor;
+      if (!fk::read_tensor(item, tensor) || tensor.rank < kRank) return false;
+      const fk::PerExpert<kRank> own(tensor);
+      if (!value) value = own;
+      if (own.dtype != value.dtype || own.bytes != value.bytes) return false;
+      if (tensors.size() > 1) value.table.push_back(own.first);
+    }
+    return true;
+  }
+};
+
 }  // namespace pybind11::detail
 
 static const fk::CpuFamily family([](py::module_& cpu) {

@@ -1,34 +1,51 @@
-"""Stacked experts that are saved as the originals' lists of modules."""
+"""The originals' lists of expert modules, run together on the fused kernels.
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
+The kernels read each expert's own parameters. That stands for calling the modules only while they
+are as they were built, so every call looks at them first. Once an adapter, a hook or another layer
+has changed one, the modules are called instead.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.compat.state import SavedInPieces
-from fusemoe_kernels.nn.dropout import Dropout
+from fusemoe_kernels.nn.common import is_stock
+from fusemoe_kernels.nn.dropout import dropout
+from fusemoe_kernels.ops.experts.autograd import is_huge
 from fusemoe_kernels.ops.experts.functions import expert_ffn, grouped_linear
 from fusemoe_kernels.ops.routing.functions import dispatch
 from fusemoe_kernels.ops.routing.plan import RoutingPlan
-from fusemoe_kernels.runtime.checks import check_choice, check_number
+from fusemoe_kernels.ops.routing.trust import trust
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_python": F.gelu,
-    "gelu_new": lambda x: F.gelu(x, approximate="tanh"),
-    "gelu_fast": lambda x: F.gelu(x, approximate="tanh"),
-    "gelu_10": lambda x: F.gelu(x).clamp(-10, 10),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "relu": F.relu,
-    "silu": F.silu,
-    "swish": F.silu,
-    "mish": F.mish,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-    "linear": lambda x: x,
+
+class ClippedGELU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.gelu(x).clamp(-10, 10)
+
+
+class QuickGELU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.sigmoid(1.702 * x)
+
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "gelu": nn.GELU,
+    "gelu_python": nn.GELU,
+    "gelu_new": partial(nn.GELU, "tanh"),
+    "gelu_fast": partial(nn.GELU, "tanh"),
+    "gelu_10": ClippedGELU,
+    "quick_gelu": QuickGELU,
+    "relu": nn.ReLU,
+    "silu": nn.SiLU,
+    "swish": nn.SiLU,
+    "mish": nn.Mish,
+    "sigmoid": nn.Sigmoid,
+    "tanh": nn.Tanh,
+    "linear": nn.Identity,
 }
 _FUSED_ACTIVATIONS = {  # by the names that expert_ffn has for them
     "gelu": "gelu",
@@ -39,110 +56,109 @@ _FUSED_ACTIVATIONS = {  # by the names that expert_ffn has for them
     "silu": "silu",
     "swish": "silu",
 }
-HUGE_LAYER = 2**25  # weights of one layer in all experts
 
 
-class StackedLinear(nn.Module):
-    """The `weight` [E, out, in] and `bias` [E, out] of one Linear layer in every expert."""
+class MLP(nn.Module):
+    """One of FuseMoE's experts."""
 
-    def __init__(self, count: int, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, hidden: int, outputs: int, hidden_act: str, p: float) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(count, outputs, inputs))
-        self.bias = nn.Parameter(torch.empty(count, outputs))
+        self.fc1 = nn.Linear(inputs, hidden)
+        self.fc2 = nn.Linear(hidden, outputs)
+        self.dropout = nn.Dropout(p)
+        self.activation = ACTIVATIONS[hidden_act]()
 
-    def reset_parameters(self) -> None:
-        for expert in range(self.weight.shape[0]):
-            self.reset_expert(expert)
-
-    def reset_expert(self, expert: int) -> None:
-        """As nn.Linear starts, down to the random numbers that it draws."""
-        bound = 1 / math.sqrt(self.weight.shape[2])
-        nn.init.kaiming_uniform_(self.weight.detach()[expert], a=math.sqrt(5))
-        nn.init.uniform_(self.bias.detach()[expert], -bound, bound)
-
-    def extra_repr(self) -> str:
-        count, outputs, inputs = self.weight.shape
-        return f"{count} x ({inputs} -> {outputs})"
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(self.dropout(self.activation(self.fc1(x)))).log_softmax(1)
 
 
-class StackedExperts(SavedInPieces):
-    """`shape` is that of the original's nested lists, which number the experts in its keys."""
+class Layers(NamedTuple):
+    """What the kernels need of experts that are all alike: a list of E for each parameter."""
 
-    saved_layers = ("fc1", "fc2")
-
-    def __init__(self, shape: Sequence[int], inputs: int, hidden: int, outputs: int) -> None:
-        super().__init__()
-        self.shape, self.count = tuple(shape), math.prod(shape)
-        self.fc1 = StackedLinear(self.count, inputs, hidden)
-        self.fc2 = StackedLinear(self.count, hidden, outputs)
-        for expert in range(self.count):  # in the original's order, so that a seed means the same
-            self.fc1.reset_expert(expert)
-            self.fc2.reset_expert(expert)
-
-    def piece_keys(self) -> dict[str, list[str]]:
-        experts = [".".join(map(str, e)) for e in itertools.product(*map(range, self.shape))]
-        return {
-            f"{layer}.{kind}": [f"{expert}.{saved_layer}.{kind}" for expert in experts]
-            for layer, saved_layer in zip(("fc1", "fc2"), self.saved_layers, strict=True)
-            for kind in ("weight", "bias")
-        }
+    w1: list[Tensor]
+    b1: list[Tensor]
+    w2: list[Tensor]
+    b2: list[Tensor]
+    activation: nn.Module
+    dropout_p: float
 
 
-class RowExperts(StackedExperts):
-    """FuseMoE's experts. A log-softmax follows each, so they give their rows and not a mixture."""
+class Blueprint(NamedTuple):
+    """How an expert was built when it was known to be two Linear layers around `hidden_act`."""
 
-    def __init__(
-        self,
-        shape: Sequence[int],
-        inputs: int,
-        hidden: int,
-        outputs: int,
-        hidden_act: str,
-        dropout: float,
-    ) -> None:
-        check_choice("hidden_act", hidden_act, ACTIVATIONS)
-        check_number("dropout", dropout, 0, 1)
-        super().__init__(shape, inputs, hidden, outputs)
-        self.hidden_act = hidden_act
-        self.dropout = Dropout(dropout)
+    hidden_act: str
+    names: tuple[str, str, str]  # of the first layer, the activation and the second layer
+    kind: type
+    children: tuple[str, ...]
+    classes: tuple[type, ...]  # of the children
+    approximate: str | None  # the setting of an nn.GELU
 
-    def forward(self, x: Tensor, plan: RoutingPlan) -> tuple[Tensor, RoutingPlan]:
-        """x [T, inputs] -> a row [outputs] for each choice, and the plan to combine them with."""
-        fc1, fc2, dropout = self.fc1, self.fc2, self.dropout
-        # Taken apart, one layer's gradient is accumulated and freed before the other's exists.
-        huge = fc1.weight.numel() >= HUGE_LAYER and torch.is_grad_enabled()
-        if huge or self.hidden_act not in _FUSED_ACTIVATIONS or type(dropout) is not Dropout:
-            hidden = grouped_linear(dispatch(x, plan), fc1.weight, fc1.bias, plan)
-            hidden = dropout(ACTIVATIONS[self.hidden_act](hidden))
-            return grouped_linear(hidden, fc2.weight, fc2.bias, plan), plan
+    @classmethod
+    def of(cls, expert: nn.Module, hidden_act: str, names: tuple[str, str, str]) -> "Blueprint":
+        children = expert._modules
+        required = {names[0]: nn.Linear, names[2]: nn.Linear, "dropout": nn.Dropout}
+        classes = tuple(required.get(name, type(child)) for name, child in children.items())
+        approximate = _approximate(children[names[1]])
+        return cls(hidden_act, names, type(expert), tuple(children), classes, approximate)
 
-        # Each choice becomes a token with one expert, so that expert_ffn has nothing to mix.
-        singles = RoutingPlan(plan.slots.view(-1, 1), plan.indices.view(-1, 1), *plan[2:])
-        copies = x[:, None].expand(-1, plan.slots.shape[1], -1).flatten(0, 1)
-        rows = expert_ffn(
-            copies,
-            torch.ones(singles.slots.shape, device=x.device),
-            singles,
-            fc1.weight,
-            fc1.bias,
-            fc2.weight,
-            fc2.bias,
-            activation=_FUSED_ACTIVATIONS[self.hidden_act],
-            dropout_p=dropout.p if dropout.training else 0.0,
-        )
-        # The rows are now in the order of the choices. Combining reads only that from a plan.
-        in_order = torch.arange(rows.shape[0], device=x.device)
-        return rows, RoutingPlan(in_order.view_as(plan.slots), *plan[1:4], in_order)
-
-    def extra_repr(self) -> str:
-        return f"hidden_act={self.hidden_act!r}"
+    def read(self, experts: list[nn.Module]) -> Layers | None:
+        """None unless every expert is built so, with the same sizes and dropout as the others."""
+        w1, b1, w2, b2, settings = [], [], [], [], []
+        for expert in experts:
+            children: dict[str, Any] = expert._modules
+            if not is_stock(expert, self.kind) or tuple(children) != self.children:
+                return None
+            for child, kind in zip(children.values(), self.classes, strict=True):
+                if not is_stock(child, kind):
+                    return None
+            fc1, activation, fc2 = [children[name] for name in self.names]
+            up, up_bias, down, down_bias = fc1.weight, fc1.bias, fc2.weight, fc2.bias
+            if up_bias is None or down_bias is None or _approximate(activation) != self.approximate:
+                return None
+            dropping = "dropout" in children and children["dropout"].training
+            settings.append((children["dropout"].p if dropping else 0.0, up.shape, up.dtype))
+            if settings[-1] != settings[0]:
+                return None
+            w1.append(up)
+            b1.append(up_bias)
+            w2.append(down)
+            b2.append(down_bias)
+        return Layers(w1, b1, w2, b2, activation, settings[0][0])
 
 
-class SequentialExperts(StackedExperts):
-    """The tutorial's experts, each saved as a Sequential of Linear, GELU and Linear."""
+def _approximate(activation: Any) -> str | None:
+    return activation.approximate if type(activation) is nn.GELU else None
 
-    saved_layers = ("0", "2")
 
-    def forward(self, x: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
-        fc1, fc2 = self.fc1, self.fc2
-        return expert_ffn(x, weights, plan, fc1.weight, fc1.bias, fc2.weight, fc2.bias)
+def flat_list(experts: Iterable[Any]) -> list[nn.Module]:
+    """The experts of a list, or of a list of lists, in the order in which routing numbers them."""
+    flat: list[nn.Module] = []
+    for entry in experts:
+        flat.extend(entry if isinstance(entry, nn.ModuleList) else [entry])
+    return flat
+
+
+def call_each(experts: list[nn.Module], x: Tensor, plan: RoutingPlan) -> Tensor:
+    """Each module's result for its rows, in the plan's order. The host waits for the counts."""
+    shares = dispatch(x, plan).split(plan.counts.tolist())
+    return torch.cat([expert(own) for expert, own in zip(experts, shares, strict=True)])
+
+
+def unmixed_rows(
+    layers: Layers, hidden_act: str, x: Tensor, plan: RoutingPlan
+) -> tuple[Tensor, RoutingPlan]:
+    """x [T, in] -> the second layer's row [out] for each choice, and a plan to combine them by."""
+    w1, b1, w2, b2, activation, dropout_p = layers
+    # Taken apart, one gradient is accumulated and freed before the next exists.
+    if hidden_act not in _FUSED_ACTIVATIONS or (is_huge(w1) and torch.is_grad_enabled()):
+        hidden = activation(grouped_linear(dispatch(x, plan), w1, b1, plan))
+        return grouped_linear(dropout(hidden, dropout_p), w2, b2, plan), plan
+
+    # Each choice becomes a token with one expert, so that expert_ffn has nothing to mix.
+    singles = trust(RoutingPlan(plan.slots.view(-1, 1), plan.indices.view(-1, 1), *plan[2:]))
+    copies = x[:, None].expand(-1, plan.slots.shape[1], -1).flatten(0, 1)
+    ones, fused = torch.ones(singles.slots.shape, device=x.device), _FUSED_ACTIVATIONS[hidden_act]
+    rows = expert_ffn(copies, ones, singles, w1, b1, w2, b2, activation=fused, dropout_p=dropout_p)
+    # The rows are now in the order of the choices. Combining reads only that from a plan.
+    in_order = torch.arange(rows.shape[0], device=x.device)
+    return rows, trust(RoutingPlan(in_order.view_as(plan.slots), *plan[1:4], in_order))

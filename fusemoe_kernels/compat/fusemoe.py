@@ -1,5 +1,6 @@
 """Stand-ins for the layers of FuseMoE's research code (aaronhan223/FuseMoE)."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,24 @@ import torch
 from torch import Tensor, nn
 
 from fusemoe_kernels.compat.attention import ProjectedAttention
-from fusemoe_kernels.compat.experts import RowExperts
-from fusemoe_kernels.compat.routers import GATINGS, Routers, supply_unsaved_routers
-from fusemoe_kernels.compat.state import State
+from fusemoe_kernels.compat.experts import (
+    ACTIVATIONS,
+    MLP,
+    Blueprint,
+    call_each,
+    flat_list,
+    unmixed_rows,
+)
+from fusemoe_kernels.compat.routers import (
+    GATINGS,
+    ROUTER_WEIGHTS,
+    Noisy,
+    Router,
+    RouterList,
+    choose,
+    supply_unsaved_routers,
+)
+from fusemoe_kernels.compat.state import State, separate_slices, unstack, unstack_experts
 from fusemoe_kernels.nn.observation import Observation, observers, report
 from fusemoe_kernels.ops.routing.functions import combine, combine_log_mixture, route
 from fusemoe_kernels.runtime.autograd import sum_dtype
@@ -19,6 +35,7 @@ from fusemoe_kernels.runtime.checks import (
     check_number,
     check_same,
     check_tensor,
+    python_arguments,
 )
 
 __all__ = ["HierarchicalMoE", "MoE", "MoEConfig", "multiTimeAttention"]
@@ -48,6 +65,7 @@ class multiTimeAttention(ProjectedAttention):
 class MoEConfig:
     """The settings of `MoE` and `HierarchicalMoE`. Other keywords just become attributes."""
 
+    @python_arguments
     def __init__(
         self,
         num_experts: int | Sequence[int],
@@ -81,20 +99,20 @@ class MoEConfig:
 class _Mixture(nn.Module):
     """The attributes, buffers and experts that both originals have."""
 
-    def _set_up(self, config: Any, expert_lists: Sequence[int], width: int) -> None:
+    def __init__(self, config: Any, pools: int | None, count: int, width: int) -> None:
+        """`count` experts, or `pools` lists of that many, each for inputs of this width."""
+        super().__init__()
+        check_choice("hidden_act", config.hidden_act, ACTIVATIONS)
+        check_number("dropout", config.dropout, 0, 1)
         self.noisy_gating, self.gating = config.noisy_gating, config.gating
         self.num_experts, self.k = config.num_experts, config.top_k
         self.input_size, self.output_size = config.moe_input_size, config.moe_output_size
         self.hidden_size = config.moe_hidden_size
         self.router_type, self.num_modalities = config.router_type, config.num_modalities
-        self.experts = RowExperts(
-            expert_lists,
-            width,
-            self.hidden_size,
-            self.output_size,
-            config.hidden_act,
-            config.dropout,
-        )
+        settings = width, self.hidden_size, self.output_size, config.hidden_act, config.dropout
+        lists = [nn.ModuleList(MLP(*settings) for _ in range(count)) for _ in range(pools or 1)]
+        self.experts = nn.ModuleList(lists) if pools else lists[0]
+        self._blueprint = Blueprint.of(lists[0][0], config.hidden_act, ("fc1", "activation", "fc2"))
         # The standard normal of the load estimate. They are only here for checkpoints.
         self.register_buffer("mean", torch.zeros(1))
         self.register_buffer("std", torch.ones(1))
@@ -105,8 +123,31 @@ class _Mixture(nn.Module):
             f"noisy_gating={self.noisy_gating}"
         )
 
-    def _is_noisy(self, train: bool) -> bool:
-        return bool(self.noisy_gating and train and self.training)
+    def reset_parameters(self) -> None:
+        """Of what the layer itself holds: its submodules reset their own."""
+        for weight in self.parameters(recurse=False):
+            nn.init.zeros_(weight)
+        nn.init.zeros_(self.get_buffer("mean"))
+        nn.init.ones_(self.get_buffer("std"))
+
+    def _noisy(self, train: bool) -> Noisy:
+        if not (self.noisy_gating and train):
+            return "none"
+        return "all" if self.training else "untrained"
+
+    def _load_from_state_dict(self, state_dict: State, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        # `state_dict` is load_state_dict's own copy, and the submodules are served from it.
+        unstack_experts(state_dict, prefix, self.experts, ("fc1", "fc2"))
+        if stacked_routers := self._stacked_routers():
+            for stacked, keys in stacked_routers.items():
+                unstack(state_dict, prefix + stacked, [prefix + key for key in keys])
+            supply_unsaved_routers(state_dict, prefix, self.named_parameters(), rest[-1])
+        separate_slices(state_dict, prefix, rest[0])
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _stacked_routers(self) -> dict[str, list[str]]:
+        """The keys that format 1 gave stacks of routers under FSDP, and those of their slices."""
+        raise NotImplementedError
 
     def _joined(self, x: Tensor | Sequence[Tensor]) -> Tensor:
         if isinstance(x, Sequence):
@@ -117,36 +158,39 @@ class _Mixture(nn.Module):
         return x
 
 
-class MoE(_Mixture, Routers):
+class MoE(_Mixture):
     """FuseMoE's sparse mixture, with "joint", "permod" or "disjoint" routers.
 
     `config` is a `MoEConfig`, ours or the original. All modalities share one gate launch, one
     routing plan and one pass through the experts.
     """
 
-    piece_key = "{name}.{router}"
+    w_gate: Any  # a Parameter [D, E], or a RouterList of them
+    w_noise: Any
 
     def __init__(self, config: Any) -> None:
-        _check_sizes(config)
+        config = _checked(config)
         check_choice("router_type", config.router_type, ("joint", "permod", "disjoint"))
         check_choice("gating", config.gating, GATINGS)
         check_int("num_experts", config.num_experts, 1)
-        stack: tuple[int, ...] = ()
-        width, count = config.moe_input_size, config.num_experts
-        if config.router_type != "joint":
-            check_int("num_modalities", config.num_modalities, 1, width)
-            stack, width = (config.num_modalities,), width // config.num_modalities
-        if config.router_type == "disjoint":
-            check_int("num_experts", count, config.num_modalities)
-            count //= config.num_modalities
+        joint, disjoint = config.router_type == "joint", config.router_type == "disjoint"
+        width, count, modalities = config.moe_input_size, config.num_experts, config.num_modalities
+        if not joint:
+            check_int("num_modalities", modalities, 1, width)
+            width //= modalities
+        if disjoint:
+            check_int("num_experts", count, modalities)
+            count //= modalities
             check_int("disjoint_top_k", config.disjoint_top_k, 1, count)
         else:
             check_int("top_k", config.top_k, 1, count)
-        super().__init__(*stack, width, count)
-        self._set_up(
-            config, (*stack, count) if config.router_type == "disjoint" else (count,), width
-        )
+        super().__init__(config, modalities if disjoint else None, count, width)
         self.disjoint_k = config.disjoint_top_k
+        for name in ROUTER_WEIGHTS:
+            zeros = [
+                nn.Parameter(torch.zeros(width, count)) for _ in range(1 if joint else modalities)
+            ]
+            setattr(self, name, zeros[0] if joint else RouterList(zeros))
 
     def forward(
         self,
@@ -158,46 +202,53 @@ class MoE(_Mixture, Routers):
         """The log of the mixture [B, moe_output_size], summed over routers, and the balance loss.
 
         `x` is a list of one [B, D] tensor for each modality; with "joint", also their
-        concatenation. Noise needs both `train` and training mode. `modalities` is ignored.
+        concatenation. Noise needs `train`, and training mode or a router that is still 0.
+        `modalities` is ignored.
         """
         joint, disjoint = self.router_type == "joint", self.router_type == "disjoint"
-        x = self._joined(x) if joint else self._stacked(x)
-        k = self.disjoint_k if disjoint else self.k
-        gating, aux = self.choose(x, k, self.gating, self._is_noisy(train), loss_coef)
+        w_gate, w_noise = self.w_gate, self.w_noise
+        if not joint:
+            w_gate, w_noise = torch.stack(list(w_gate)), torch.stack(list(w_noise))
+        x = self._joined(x) if joint else self._stacked(x, w_gate.shape[1])
+        k, experts = self.disjoint_k if disjoint else self.k, flat_list(self.experts)
+        gating, aux = choose(x, w_gate, w_noise, k, self.gating, self._noisy(train), loss_coef)
         indices = gating.indices
         if disjoint:
-            firsts = torch.arange(0, self.experts.count, self.experts.shape[1], device=x.device)
+            firsts = torch.arange(0, len(experts), w_gate.shape[2], device=x.device)
             indices = indices + firsts[:, None, None]
         indices, weights = indices.flatten(0, -2), gating.weights.flatten(0, -2)
         if observers:
             names = [""] if joint else [str(m) for m in range(self.num_modalities)]
             shapes, pools = dict.fromkeys(names, x.shape[-2:-1]), len(names) if disjoint else 1
-            report(self, Observation(shapes, indices, indices, weights, self.experts.count, pools))
-        rows, plan = self.experts(x.flatten(0, -2), route(indices, self.experts.count))
-        y = combine_log_mixture(rows, weights, plan)
+            report(self, Observation(shapes, indices, indices, weights, len(experts), pools))
+        tokens, plan = x.flatten(0, -2), route(indices, len(experts))
+        if (layers := self._blueprint.read(experts)) is None:
+            y = _log_mixture(call_each(experts, tokens, plan)[plan.slots], weights)
+        else:
+            rows, plan = unmixed_rows(layers, self._blueprint.hidden_act, tokens, plan)
+            y = combine_log_mixture(rows, weights, plan)
         return y if joint else y.unflatten(0, x.shape[:2]).sum(0), aux
 
-    def _stacked(self, x: Tensor | Sequence[Tensor]) -> Tensor:
+    def _stacked(self, x: Tensor | Sequence[Tensor], width: int) -> Tensor:
         if isinstance(x, Sequence):
             _check_modalities(x)
             for m, part in enumerate(x):
-                check_same("width", f"x[{m}]", part.shape[1], "a router", self.w_gate.shape[1])
+                check_same("width", f"x[{m}]", part.shape[1], "a router", width)
             x = torch.stack(list(x))
         check_tensor("x", x, "num_modalities, B, D")
         check_same("number of modalities", "x", x.shape[0], "the layer", self.num_modalities)
         return x
 
-    def _load_from_state_dict(self, state_dict: State, prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        if self.router_type != "joint":
-            supply_unsaved_routers(state_dict, prefix, {"": self}, rest[-1])
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    def _stacked_routers(self) -> dict[str, list[str]]:
+        names = () if self.router_type == "joint" else ROUTER_WEIGHTS
+        return {name: [f"{name}.{m}" for m in range(self.num_modalities)] for name in names}
 
 
 class HierarchicalMoE(_Mixture):
     """FuseMoE's two-level mixture. `num_experts`, `top_k` and `gating` are (outer, inner) pairs."""
 
     def __init__(self, config: Any) -> None:
-        _check_sizes(config)
+        config = _checked(config)
         for name in ("num_experts", "top_k", "gating"):
             pair = getattr(config, name)
             if not isinstance(pair, tuple | list) or len(pair) != 2:
@@ -206,11 +257,10 @@ class HierarchicalMoE(_Mixture):
             check_int("num_experts", count, 1)
             check_int("top_k", k, 1, count)
             check_choice("gating", gating, GATINGS)
-        super().__init__()
         (groups, count), width = config.num_experts, config.moe_input_size
-        self._set_up(config, (groups, count), width)
-        self.outer = Routers(width, groups)
-        self.inner = Routers(groups, width, count)
+        super().__init__(config, groups, count, width)
+        self.outer = Router(width, groups)
+        self.inner: Any = nn.ModuleList(Router(width, count) for _ in range(groups))
 
     def forward(
         self,
@@ -224,13 +274,17 @@ class HierarchicalMoE(_Mixture):
         `x` is [B, moe_input_size], or a list to concatenate. `modalities` is ignored.
         """
         x = self._joined(x)
-        (groups, count), noisy = self.experts.shape, self._is_noisy(train)
-        outer, outer_loss = self.outer.choose(x, self.k[0], self.gating[0], noisy, loss_coef)
+        (groups, count), noisy = self.num_experts, self._noisy(train)
+        outer, outer_loss = choose(
+            x, self.outer.w_gate, self.outer.w_noise, self.k[0], self.gating[0], noisy, loss_coef
+        )
         # Every group's router sees every row, with those that went elsewhere masked.
         members = outer.indices == torch.arange(groups, device=x.device)[:, None, None]
+        w_gate = torch.stack([router.w_gate for router in self.inner])
+        w_noise = torch.stack([router.w_noise for router in self.inner])
         copies, inner_coef = x.expand(groups, -1, -1), loss_coef / groups
-        inner, inner_loss = self.inner.choose(
-            copies, self.k[1], self.gating[1], noisy, inner_coef, members.any(2)
+        inner, inner_loss = choose(
+            copies, w_gate, w_noise, self.k[1], self.gating[1], noisy, inner_coef, members.any(2)
         )
         chosen = outer.indices[..., None].expand(-1, -1, self.k[1])  # [B, outer k, inner k]
         indices = chosen * count + inner.indices.transpose(0, 1).gather(1, chosen)
@@ -238,19 +292,33 @@ class HierarchicalMoE(_Mixture):
         indices, weights = indices.flatten(1), weights.flatten(1)
         if observers:
             report(self, Observation({"": x.shape[:1]}, indices, indices, weights, groups * count))
-        rows, plan = self.experts(x, route(indices, self.experts.count))
-        logs = rows.log_softmax(1, dtype=sum_dtype(rows))
+        experts, plan = flat_list(self.experts), route(indices, groups * count)
+        if (layers := self._blueprint.read(experts)) is None:
+            logs = call_each(experts, x, plan).to(sum_dtype(x))
+        else:
+            rows, plan = unmixed_rows(layers, self._blueprint.hidden_act, x, plan)
+            logs = rows.log_softmax(1, dtype=sum_dtype(rows))
         return combine(logs, weights, plan), outer_loss + inner_loss
 
-    def _load_from_state_dict(self, state_dict: State, prefix: str, *rest: Any) -> None:  # type: ignore[override]
-        routers = {"outer.": self.outer, "inner.": self.inner}
-        supply_unsaved_routers(state_dict, prefix, routers, rest[-1])
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+    def _stacked_routers(self) -> dict[str, list[str]]:
+        groups = range(len(self.inner))
+        return {f"inner.{name}": [f"inner.{g}.{name}" for g in groups] for name in ROUTER_WEIGHTS}
 
 
-def _check_sizes(config: Any) -> None:
+def _log_mixture(logs: Tensor, weights: Tensor) -> Tensor:
+    """log(weights [T, k] @ exp(logs [T, k, out])). A changed expert's exp need not sum to 1."""
+    logs = logs.to(weights.dtype)
+    largest = logs.detach().amax(1)
+    return (weights[..., None] * (logs - largest[:, None]).exp()).sum(1).log() + largest
+
+
+def _checked(config: Any) -> MoEConfig:
+    """The settings of our class or of the original's, as Python's own numbers."""
+    names = inspect.signature(MoEConfig).parameters
+    own = MoEConfig(**{name: getattr(config, name) for name in names if hasattr(config, name)})
     for name in ("moe_input_size", "moe_hidden_size", "moe_output_size"):
-        check_int(name, getattr(config, name), 1)
+        check_int(name, getattr(own, name), 1)
+    return own
 
 
 def _check_modalities(x: Sequence[Tensor]) -> None:

@@ -1,88 +1,45 @@
-"""State dicts that hold a stacked parameter as the original's separate tensors."""
+"""What the stand-ins need to load checkpoints that were not saved as they are today."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 State = dict[str, Any]
 
 
-class SavedInPieces(nn.Module):
-    """A module whose state dict has a key for each slice of its stacked parameters.
+def unstack_experts(state: State, prefix: str, experts: Any, layers: Sequence[str]) -> None:
+    """Format 1 saved `experts.fc1.weight` [E, out, in] under FSDP. Give each expert its own key.
 
-    The saved slices are views, so writing to them changes the module, as with any state dict.
-    Under FSDP, which needs the parameters' own names, the stacks are saved whole. Both forms load.
+    `layers` are an expert's names for fc1 and fc2.
     """
+    paths = [str(e) for e in range(len(experts))]
+    if isinstance(experts[0], nn.ModuleList):
+        paths = [f"{pool}.{e}" for pool in paths for e in range(len(experts[0]))]
+    for stacked, layer in zip(("fc1", "fc2"), layers, strict=True):
+        for kind in ("weight", "bias"):
+            keys = [f"{prefix}experts.{path}.{layer}.{kind}" for path in paths]
+            unstack(state, f"{prefix}experts.{stacked}.{kind}", keys)
 
-    def piece_keys(self) -> dict[str, list[str]]:
-        """For each stacked parameter, the keys of its slices along the first axis."""
-        raise NotImplementedError
 
-    def state_dict(  # type: ignore[override]
-        self, *, destination: State | None = None, prefix: str = "", keep_vars: bool = False
-    ) -> State:
-        state = super().state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)  # type: ignore[type-var]
-        assert state is not None
-        if is_under_fsdp(self):
-            return state
-        stacks = [
-            zip(keys, state.pop(prefix + name).unbind(), strict=True)
-            for name, keys in self.piece_keys().items()
-        ]
-        for pieces in zip(*stacks, strict=True):  # one expert after another, like the original
-            state.update((prefix + key, piece) for key, piece in pieces)
-        return state
+def unstack(state: State, key: str, keys: Sequence[str]) -> None:
+    """Put the slices of `state[key]` under `keys`. One that does not fit stays, to be reported."""
+    if isinstance(stack := state.get(key), Tensor) and stack.shape[:1] == (len(keys),):
+        state.update(zip(keys, state.pop(key).unbind(), strict=True))
 
-    def _load_from_state_dict(
-        self,
-        state_dict: State,
-        prefix: str,
-        local_metadata: State,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        # `state_dict` is load_state_dict's own copy, and the submodules are served from it.
-        for name, keys in self.piece_keys().items():
-            if prefix + name not in state_dict:
-                current = self.get_parameter(name)
-                found = _take(state_dict, [prefix + key for key in keys], current, error_msgs)
-                missing_keys += [prefix + key for key in keys if prefix + key not in found]
-                pieces = [found.get(prefix + key) for key in keys]
-                state_dict[prefix + name] = _stack(pieces, current)
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+
+def separate_slices(state: State, prefix: str, local_metadata: State) -> None:
+    """Format 1's tensors share memory. As parameters, they would pass for tied weights."""
+    if local_metadata.get("assign_to_params_buffers"):
+        for key, x in state.items():
+            is_own = key.startswith(prefix) and type(x) is Tensor
+            if is_own and x.untyped_storage().nbytes() > x.nbytes:
+                state[key] = x.clone()
 
 
 def is_under_fsdp(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)  # set by both generations of FSDP
-
-
-def _take(state: State, keys: list[str], stack: Tensor, errors: list[str]) -> State:
-    """Remove these keys from `state`, and return them. Those that do not fit become None."""
-    found = {key: state.pop(key) for key in keys if key in state}
-    for key, piece in found.items():
-        if not isinstance(piece, Tensor) or piece.shape != stack.shape[1:]:
-            came = list(piece.shape) if isinstance(piece, Tensor) else type(piece).__name__
-            errors.append(f"size mismatch for {key}: got {came}, expected {list(stack.shape[1:])}")
-            found[key] = None
-    return found
-
-
-@torch.no_grad()
-def _stack(pieces: list[Tensor | None], current: nn.Parameter) -> Tensor:
-    """A slice that the checkpoint lacks keeps its current value."""
-    given = [piece for piece in pieces if piece is not None]
-    if len(given) == len(pieces):
-        return torch.stack(given)
-    if not given or current.is_meta:
-        return current
-    pairs = zip(pieces, current, strict=True)
-    return torch.stack([own if piece is None else piece.to(own) for piece, own in pairs])
 
 
 # Every module gets the same error list during one load_state_dict, which tells loads apart.

@@ -107,9 +107,10 @@ def moved(tree, *to):
 
 def randomize_routers(layer):
     """They start at 0, where every gate looks alike."""
-    holders = [part for part in layer.modules() if hasattr(part, "w_gate")]
-    for weight in tree_leaves([[part.w_gate, part.w_noise] for part in holders]):
-        torch.nn.init.normal_(weight)
+    for part in layer.modules():
+        for weights in (part.w_gate, part.w_noise) if hasattr(part, "w_gate") else ():
+            for weight in [weights] if torch.is_tensor(weights) else weights:
+                torch.nn.init.normal_(weight)
     return layer
 
 
@@ -119,14 +120,9 @@ def seeded_call(layer, args, seed=1):
 
 
 def gradients_by_key(layer):
-    """Through the state dict, which names the slices of stacked parameters."""
-    weights = [parameter.data for parameter in layer.parameters()]
-    for parameter in layer.parameters():
-        parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-    gradients = layer.state_dict()
-    for parameter, weight in zip(layer.parameters(), weights, strict=True):
-        parameter.data = weight
-    return gradients
+    """One that is None, as an idle expert's is in the tutorial, counts as 0."""
+    named = layer.named_parameters()
+    return {key: torch.zeros_like(x) if x.grad is None else x.grad for key, x in named}
 
 
 def assert_close(found, expected, tolerance=1e-5):

@@ -79,19 +79,19 @@ def test_every_activation_is_recognised(hidden_act):
 def test_other_settings_are_swapped_and_kept(kind, options):
     layer = original(kind, **options)
     assert not accelerate(layer).left_alone
-    assert repr(layer) == repr(make(kind, **options))
+    assert layer.extra_repr() == make(kind, **options).extra_repr()
 
 
 def test_the_report_and_a_second_call():
     model = nn.ModuleDict({"encoder": nn.Sequential(original("mtan")), "moe": original("permod")})
-    model.moe.experts[1].requires_grad_(False)
+    model.moe.experts[1].dropout.p = 0.5
     lines = str(accelerate(model)).splitlines()
     assert lines[:3] == [
         "Swapped (1):",
         "  encoder.0: compat.mtan.multiTimeAttention",
         "Left alone (1):",
     ]
-    assert lines[3].startswith("  moe: it is partly frozen: experts.1.fc1.weight")
+    assert lines[3].startswith("  moe: its experts differ")
     assert "Found no class" in str(accelerate(nn.Linear(2, 2)))
 
     model = every_kind()
@@ -130,7 +130,8 @@ def test_dropout_left_on_in_eval_is_kept():
     for expert in layer.experts:
         expert.dropout.train()
     assert accelerate(layer).swapped
-    assert (layer.training, layer.experts.dropout.training, layer.experts.dropout.p) == (0, 1, 0.2)
+    args = (*arguments("permod"), False)
+    assert not layer.training and not torch.equal(layer(*args)[0], layer(*args)[0])
 
 
 def test_frozen_parameters_stay_frozen():
@@ -143,7 +144,7 @@ def test_frozen_parameters_stay_frozen():
         parameter.requires_grad_(name == "w_noise" or name.endswith("bias"))
     assert accelerate(layer).swapped
     trained = [name for name, parameter in layer.named_parameters() if parameter.requires_grad]
-    assert trained == ["w_noise", "experts.fc1.bias", "experts.fc2.bias"]
+    assert trained == ["w_noise", *(f"experts.{e}.fc{i}.bias" for e in range(6) for i in (1, 2))]
 
 
 def test_tied_layers_and_unstacked_parameters_stay_tied():
@@ -160,9 +161,9 @@ def test_accumulated_gradients_are_kept():
     layer = original("disjoint")
     layer(*arguments("disjoint"))[0].sum().backward()
     expected = {key: p.grad for key, p in layer.named_parameters()}
-    expected["w_noise.1"] = layer.w_noise[1].grad
     accelerate(layer)
     assert_close([gradients_by_key(layer)[key] for key in expected], list(expected.values()), 0)
+    assert layer.w_noise[1].grad is None  # which no zero_grad had ever reached
 
 
 @pytest.mark.parametrize("kind", ["mtan", "joint", "separated"])

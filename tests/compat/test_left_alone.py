@@ -151,19 +151,6 @@ def set_attribute(path, value):
 @pytest.mark.parametrize(
     "change, reason",
     [
-        (
-            lambda m: m.experts[2].fc1.bias.requires_grad_(False),
-            "partly frozen: experts.2.fc1.bias",
-        ),
-        (lambda m: m.w_gate[1].requires_grad_(False), "partly frozen: w_gate.1"),
-        (set_attribute("experts.1", lambda m: m.experts[0]), "experts.0 is tied"),
-        (set_attribute("experts.1.fc1", lambda m: m.experts[0].fc1), "experts.0.fc1 is tied"),
-        (set_attribute("experts.1.fc2.bias", lambda m: m.experts[3].fc2.bias), "fc2.bias is tied"),
-        (lambda m: setattr(m.w_gate[0], "data", m.w_gate[1].data), "w_gate.0 is tied"),
-        (lambda m: m.experts[5].double(), "differ in device or dtype"),
-        (lambda m: m.experts[5].register_forward_hook(print), "hooks on experts.5 would no"),
-        (lambda m: m.experts[5].fc1.weight.register_hook(print), "hooks on experts.5.fc1.weight"),
-        (lambda m: m.register_load_state_dict_pre_hook(print), "state-dict hooks"),
         (set_attribute("experts.5.dropout.p", lambda m: 0.5), "experts differ"),
         (set_attribute("experts.5.activation", lambda m: nn.ReLU()), "experts differ"),
         (lambda m: [setattr(e, "activation", nn.ELU()) for e in m.experts], "activation, ELU"),
@@ -176,16 +163,3 @@ def test_changed_instance(change, reason):
     layer = original("permod")
     change(layer)
     assert_left_alone(layer, reason)
-
-
-def test_experts_shared_between_layers():
-    model = nn.ModuleList([original("joint"), original("joint")])
-    model[1].experts = model[0].experts
-    for name in "01":
-        assert_left_alone(model, "experts is tied", name)
-
-
-def test_a_hook_on_the_encoders_attention():
-    layer = original("encoder")
-    layer.attn.register_forward_hook(print)
-    assert_left_alone(layer, "hooks on attn")

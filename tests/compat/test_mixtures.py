@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.originals import fusemoe as original_fusemoe
-from fusemoe_kernels.compat import fusemoe
+from fusemoe_kernels import monitor
+from fusemoe_kernels.compat import accelerate, fusemoe
 from tests.compat.cases import (
     MIXTURES,
     arguments,
@@ -57,22 +58,16 @@ def test_activations(hidden_act):
     assert_close(*results)
 
 
-def test_huge_layers_hold_one_stacked_gradient_at_a_time(monkeypatch, launches):
-    monkeypatch.setattr("fusemoe_kernels.compat.experts.HUGE_LAYER", 1)
-    old, new = pair("joint")
-    new.experts.fc2.weight.register_post_accumulate_grad_hook(lambda _: launches.append(("added",)))
-    args, fed_back, results = (torch.randn(40, 8),), torch.randn(40, 7), []
-    for layer in (new, old):
-        y, _ = seeded_call(layer, args)
-        y.backward(fed_back)
-        results.append([y, gradients_by_key(layer)["experts.0.fc1.weight"]])
+def test_huge_layers_are_taken_apart(monkeypatch, launches):
+    monkeypatch.setattr("fusemoe_kernels.ops.experts.autograd.HUGE_LAYER", 1)
+    args, fed_back, results = (torch.randn(2, 8),), torch.randn(2, 7), []
+    for layer in reversed(pair("joint")):
+        for seed in (1, 2):
+            y, _ = seeded_call(layer, args, seed)
+            y.backward(fed_back)
+        results.append([y, gradients_by_key(layer)])
     assert_close(*results)
-    product = "grouped_product_backward"
-    assert [name for name, *_ in launches if name in (product, "added")] == [
-        product,
-        "added",
-        product,
-    ]
+    assert ("grouped_product_backward", "native") in launches
 
 
 def test_hierarchical_routing_and_loss_with_trained_routers():
@@ -91,7 +86,7 @@ def test_hierarchical_routing_and_loss_with_trained_routers():
         own, noise = gates[:, group] > 0, torch.randn(9, 4)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(torch, "randn_like", lambda _, rows=noise[own]: rows)
-            router = new.inner.w_gate[group], new.inner.w_noise[group]
+            router = new.inner[group].w_gate, new.inner[group].w_noise
             inner, loss = old.route(x[own], *router, "softmax", 2, True)
         y[own] += gates[own, group, None] * old.weighted_sum(x[own], inner, pool)
         aux = aux + loss / 3
@@ -131,6 +126,45 @@ def test_the_originals_evaluation_can_be_had_back():
     (old, new), args = pair("permod", dropout=0.5), arguments("permod")
     new.eval().training = True
     assert_close(seeded_call(new, args), seeded_call(old.eval(), args))
+
+
+@pytest.mark.filterwarnings("ignore:this checkpoint has no")
+@pytest.mark.parametrize("loaded", [False, True], ids=["swapped", "loaded"])
+@pytest.mark.parametrize("kind", MIXTURES[1:])
+def test_untrained_routers_evaluate_as_in_the_original(kind, loaded):
+    old, args = original(kind).eval(), arguments(kind, 40)
+    expected = seeded_call(old, args)
+    if loaded:
+        layer = make(kind).eval()
+        layer.load_state_dict(old.state_dict())
+    else:
+        layer = old
+        assert accelerate(layer).swapped
+    with monitor.record(layer) as recording:
+        found = seeded_call(layer, args)
+    (tallies,) = recording.layers.values()
+    assert all(tally.served.count_nonzero() > 2 for tally in tallies.values())
+    if kind == "hierarchical":  # whose inner noise is drawn for other rows
+        expected = seeded_call(layer.train(), args)
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+def test_each_router_loses_its_noise_in_eval_once_it_is_trained(on_host, monkeypatch):
+    monkeypatch.setattr("fusemoe_kernels.compat.routers.is_on_host", lambda _: on_host)
+    (old, new), ((first, second),) = pair("permod"), arguments("permod", 20)
+    new.eval()
+    assert_close(seeded_call(new, ([first, second],)), new([first, second], train=False), 0)
+
+    with torch.no_grad():
+        for layer in (old, new):
+            layer.w_gate[0].zero_()
+    found = seeded_call(new, ([first, second],))
+    old.w_gate, old.w_noise = old.w_gate[:1], old.w_noise[:1]
+    noisy = seeded_call(old, ([first],))
+    clean = make("permod", num_modalities=1, moe_input_size=4)
+    clean.experts, clean.w_gate[0] = new.experts, new.w_gate[1]
+    assert_close(found, [a + b for a, b in zip(noisy, clean([second], train=False), strict=True)])
 
 
 def test_one_expert_gives_its_log_softmax_and_no_loss():

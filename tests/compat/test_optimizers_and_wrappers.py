@@ -1,7 +1,7 @@
 """What was made from a model before `accelerate` saw it."""
 
-import gc
-import weakref
+import contextlib
+import copy
 
 import pytest
 import torch
@@ -15,7 +15,6 @@ from tests.compat.cases import (
     assert_close,
     make,
     original,
-    pair,
     randomize_routers,
     seeded_call,
 )
@@ -29,63 +28,47 @@ def train_step(layer, kind, optimizer):
     return [name for name, x in layer.named_parameters() if torch.equal(x, before[name])]
 
 
-@pytest.mark.parametrize("kind", ["mtan", "gate", "encoder"])
-def test_an_earlier_optimizer_keeps_training_what_is_not_stacked(kind):
-    layer = original(kind)
-    optimizer = torch.optim.AdamW(layer.parameters(), weight_decay=0.1)
+@pytest.mark.filterwarnings("ignore:this checkpoint has no")
+@pytest.mark.parametrize("kind", ["mtan", "encoder", "joint", "permod", "separated"])
+def test_an_earlier_optimizer_and_its_checkpoint_go_on_as_in_the_original(kind):
+    old = original(kind)
+    new, steps = copy.deepcopy(old), [arguments(kind, 30) for _ in range(3)]
+    optimizers = {x: torch.optim.SGD(x.parameters(), 0.1, momentum=0.9) for x in (old, new)}
+
+    def step(layer, args):
+        optimizers[layer].zero_grad()
+        sum(x.square().sum() for x in seeded_call(layer, args)).backward()
+        nn.utils.clip_grad_norm_(layer.parameters(), 0.5)
+        optimizers[layer].step()
+
+    step(old, steps[0])
+    assert accelerate(new).swapped
+    new.load_state_dict(old.state_dict(), strict=False)
+    optimizers[new].load_state_dict(copy.deepcopy(optimizers[old].state_dict()))
+    for args in steps[1:]:
+        step(old, args)
+        step(new, args)
+    found, expected = (
+        nn.utils.parameters_to_vector(optimizers[x].param_groups[0]["params"]) for x in (new, old)
+    )
+    assert_close(found, expected)
+
+
+def test_listed_routers_train_if_an_earlier_optimizer_was_given_them():
+    layer = original("permod", gating="softmax")
+    routers = [*layer.w_gate, *layer.w_noise]
+    optimizer = torch.optim.SGD([*layer.parameters(), *routers], 0.1)
     assert accelerate(layer).swapped
-    assert train_step(layer, kind, optimizer) == []
+    assert all(a is b for a, b in zip(routers, [*layer.w_gate, *layer.w_noise], strict=True))
+    assert train_step(layer, "permod", optimizer) == []
 
 
-@pytest.mark.parametrize("kind", ["joint", "permod", "hierarchical", "separated"])
-def test_an_earlier_optimizer_fails_loudly_on_stacked_experts(kind):
-    model = nn.ModuleDict({"moe": original(kind)})
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    accelerate(model)
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match=r"SGD holds parameters of 'moe'.*after calling"):
-            train_step(model.moe, kind, optimizer)
-    assert train_step(model.moe, kind, torch.optim.SGD(model.parameters(), 0.1)) == []
-
-
-def test_so_does_a_later_one_on_an_earlier_list_behind_a_scaler_and_a_schedule():
-    layer = original("joint")
-    parameters = list(layer.parameters())
-    accelerate(layer)
-    optimizer, scaler = torch.optim.Adam(parameters), torch.amp.GradScaler("cpu")
-    torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    scaler.scale(layer(*arguments("joint"))[0].mean()).backward()
-    with pytest.raises(RuntimeError, match="Adam holds parameters of the model"):
-        scaler.step(optimizer)
-
-
-def test_an_optimizer_of_other_parameters_is_not_stopped():
-    model = nn.ModuleList([original("joint"), original("mtan")])
-    held, optimizer = list(model.parameters()), torch.optim.AdamW(model[1].parameters())
-    accelerate(model)
-    assert held and train_step(model[1], "mtan", optimizer) == []
-
-
-@pytest.mark.parametrize("kind", ["attention", "encoder", "joint", "separated"])
-def test_an_old_optimizer_checkpoint_loads_or_is_refused(kind):
-    old, new = pair(kind)
-    saved, resumed = (torch.optim.Adam(layer.parameters()) for layer in (old, new))
-    train_step(old, kind, saved)
-    if kind in ("joint", "separated"):
-        with pytest.raises(ValueError, match="doesn't match the size"):
-            resumed.load_state_dict(saved.state_dict())
-        return
-    resumed.load_state_dict(saved.state_dict())
-    for name, parameter in old.named_parameters():
-        assert_close(resumed.state[new.get_parameter(name)], saved.state[parameter], 0)
-
-
-def test_the_replaced_parameters_are_freed():
-    layer = original("permod")
-    replaced = [weakref.ref(x) for x in (layer.experts[0].fc1.weight, layer.w_gate[0])]
-    accelerate(layer)
-    gc.collect()
-    assert [reference() for reference in replaced] == [None, None]
+def test_an_optimizer_that_was_let_go_does_not_freeze_the_routers():
+    layer = original("hierarchical")
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+    optimizer.cycle = optimizer
+    del optimizer
+    assert accelerate(layer).swapped and all(x.requires_grad for x in layer.parameters())
 
 
 @pytest.fixture
@@ -101,7 +84,7 @@ def test_ddp_is_refused_from_outside_and_inside(one_rank):
     for given in (wrapped, nn.Sequential(wrapped), wrapped.module, model[0]):
         with pytest.raises(ValueError, match="under DistributedDataParallel"):
             accelerate(given)
-    assert isinstance(model[0].experts, nn.ModuleList)
+    assert type(model[0]) is type(original("joint"))
 
 
 def test_ddp_works_after_the_swap(one_rank):
@@ -110,6 +93,28 @@ def test_ddp_works_after_the_swap(one_rank):
     wrapped = DistributedDataParallel(layer)
     optimizer = torch.optim.SGD(wrapped.parameters(), 0.1)
     assert [train_step(wrapped, "permod", optimizer) for _ in range(2)] == [[], []]
+
+
+@pytest.mark.parametrize("huge", [False, True])
+def test_ddp_reduces_what_an_idle_expert_had_accumulated(one_rank, huge, monkeypatch):
+    if huge:
+        monkeypatch.setattr("fusemoe_kernels.ops.experts.autograd.HUGE_LAYER", 1)
+
+    def doubling(_, bucket):
+        done = torch.futures.Future()
+        done.set_result(2 * bucket.buffer())
+        return done
+
+    layer, args = randomize_routers(make("joint")), [arguments("joint", n) for n in (30, 1)]
+    plain, wrapped = copy.deepcopy(layer), DistributedDataParallel(layer)
+    wrapped.register_comm_hook(None, doubling)
+    for _ in range(2):
+        for model, waiting in ((plain, contextlib.nullcontext), (wrapped, wrapped.no_sync)):
+            model.zero_grad()
+            with waiting():
+                seeded_call(model, args[0])[0].sum().backward()
+            seeded_call(model, args[1])[0].sum().backward()
+        assert_close([x.grad for x in layer.parameters()], [2 * x.grad for x in plain.parameters()])
 
 
 def shard(model, generation):
@@ -131,7 +136,7 @@ def test_fsdp_is_refused_from_outside_and_inside(one_rank, generation):
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("generation", [1, 2])
-def test_fsdp_after_the_swap_saves_what_a_plain_stand_in_loads(one_rank, generation):
+def test_fsdp_after_the_swap_saves_what_a_plain_stand_in_loads(one_rank, generation, launches):
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
     layer, plain, args = randomize_routers(original("permod")), make("permod"), arguments("permod")
@@ -139,6 +144,7 @@ def test_fsdp_after_the_swap_saves_what_a_plain_stand_in_loads(one_rank, generat
     sharded = shard(layer, generation)
     outputs = seeded_call(sharded, args)
     outputs[0].sum().backward()
+    assert ("ffn_backward", "native") in launches
     torch.optim.SGD(sharded.parameters(), 0.1).step()
     plain.load_state_dict(
         get_model_state_dict(sharded, options=StateDictOptions(full_state_dict=True))

@@ -1,6 +1,7 @@
 import copy
 import io
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from fusemoe_kernels.compat import tutorial
 from tests.compat.cases import (
     KINDS,
+    MIXTURES,
     arguments,
     assert_close,
     make,
@@ -115,24 +117,27 @@ def test_a_partial_load_changes_only_what_it_names():
     assert_equal_states(layer.state_dict(), expected | {k: x.float() for k, x in given.items()})
 
 
-def test_errors_use_the_originals_keys():
-    with pytest.raises(RuntimeError, match=r'Unexpected key.*"experts\.6\.fc1\.weight"'):
-        make("permod").load_state_dict(make("permod", num_experts=7).state_dict())
-    with pytest.raises(RuntimeError, match=r"experts\.0\.fc1\.weight: got \[9, 8\], expected \[5"):
-        make("joint").load_state_dict(original("joint", moe_hidden_size=9).state_dict())
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("form", ["plain", "under FSDP"])
+@pytest.mark.parametrize("kind", [*MIXTURES, "separated"])
+def test_format_1_loads_whole(kind, form, assign):
+    """The file holds what the stand-ins saved, and gave, while their experts were stacked."""
+    saved = torch.load(Path(__file__).parent / "golden" / "format_1.pt")[kind]
+    with torch.device("meta" if assign else "cpu"):
+        model = nested(make(kind)).eval()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model.load_state_dict(saved[form], assign=assign)
+    assert_equal_states(model.state_dict(), saved["plain"])
+    assert_close(model.blocks[0](*saved["args"]), saved["outputs"])
+    storages = [x.untyped_storage().data_ptr() for x in model.parameters()]
+    assert len(set(storages)) == len(storages)
 
 
-def test_saved_slices_are_views_as_weight_averaging_expects():
-    layer = make("disjoint")
-    layer.state_dict()["experts.1.2.fc1.weight"].fill_(7)
-    assert (layer.experts.fc1.weight[5] == 7).all() and (layer.experts.fc1.weight[:5] != 7).all()
-    assert layer.state_dict(keep_vars=True)["w_gate.1"].requires_grad
-
-
-def test_named_parameters_load_too():
-    source, layer = randomize_routers(make("permod")), make("permod")
-    layer.load_state_dict(dict(source.named_parameters()) | dict(source.named_buffers()))
-    assert_equal_states(layer.state_dict(), source.state_dict())
+def test_a_stack_of_another_size_is_reported():
+    state = {"experts.fc1.weight": torch.ones(7, 5, 8)} | make("joint").state_dict()
+    with pytest.raises(RuntimeError, match=r'Unexpected key.*"experts\.fc1\.weight"'):
+        make("joint").load_state_dict(state)
 
 
 def test_loading_makes_the_routers_that_it_names():

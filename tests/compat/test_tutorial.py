@@ -108,7 +108,7 @@ def test_the_classifier_loads_the_originals_checkpoint_and_adds_only_the_mixture
         new.load_state_dict(old.state_dict())
     assert not torch.allclose(new(data), old(data))
     for layer in new.moe_layers:
-        for parameter in layer.experts.fc2.parameters():
+        for parameter in (p for expert in layer.experts for p in expert[2].parameters()):
             torch.nn.init.zeros_(parameter)
     assert_close(new(data), old(data))
 

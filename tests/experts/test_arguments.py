@@ -54,3 +54,10 @@ def test_autocast_does_not_excuse_float64_parameters():
     inputs["weight"] = inputs["weight"].double()
     with torch.autocast("cpu"), pytest.raises(TypeError, match=r"weight and rows .*float64"):
         fk.grouped_linear(**inputs)
+
+
+def test_a_slot_that_leads_to_an_unused_row_is_refused_however_it_was_written():
+    plan = fk.route(torch.tensor([[0], [-1], [1]]), 2)
+    plan.slots.numpy()[1] = 2
+    with pytest.raises(ValueError, match="plan must pair each slot"):
+        fk.expert_ffn(**ffn_inputs(plan, 4, 6, 7))

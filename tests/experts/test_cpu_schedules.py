@@ -91,7 +91,7 @@ def test_saved_preactivations_and_a_short_first_wave(target, first_tokens, hidde
 @on_targets(CPU)
 def test_a_long_plan_that_repeats_a_choice_is_refused(target):
     inputs = ffn_inputs(plan_with_counts("cpu", [70_000]), 1, 1, 1)
-    inputs["plan"].choices.zero_()
+    inputs["plan"].choices.numpy()[:] = 0  # which only the kernel can notice
     with pytest.raises(ValueError, match="plan must have no choice in two rows"):
         fk.expert_ffn(**inputs)
 
@@ -145,6 +145,6 @@ def test_long_sums_keep_their_digits(target):
 )
 def test_a_damaged_plan_is_refused(target, field, values):
     inputs = ffn_inputs(plan_with_counts("cpu", [3, 2]), 4, 4, 4)
-    inputs["plan"] = inputs["plan"]._replace(**{field: torch.tensor(values)})
+    getattr(inputs["plan"], field).numpy()[:] = values
     with pytest.raises(ValueError, match="plan must"):
         fk.expert_ffn(**inputs)

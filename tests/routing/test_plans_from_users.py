@@ -38,6 +38,10 @@ MOVES = {
     "log_mixture": lambda plan: fk.combine_log_mixture(rows(plan), tokens()[1], plan),
 }
 BY_EXPERT = {
+    "ffn": ffn,
+    "linear": lambda plan: fk.grouped_linear(
+        rows(plan), torch.randn(EXPERTS, 2, WIDTH), None, plan
+    ),
     "list": lambda plan: fk.nn.ExpertList([torch.nn.Identity()] * EXPERTS)(*tokens(), plan),
 }
 USES = MOVES | BY_EXPERT

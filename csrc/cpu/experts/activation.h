@@ -1,7 +1,8 @@
-// The activations and their slopes.
+// The activations and their slopes. A gated one's value is multiplied by a second pre-activation.
 #pragma once
 
 #include <string>
+#include <variant>
 
 #include "cpu/simd_math.h"
 
@@ -12,6 +13,9 @@ struct Activated {
 };
 
 struct Gelu {
+  static constexpr const char* kName = "gelu";
+  static constexpr bool kGated = false;
+
   // The normal tail beyond |z| is exp(-z^2 / 2) times a polynomial in 1 / (1 + 0.3 |z|), fitted
   // to a relative error of 3e-8 (1 + z^2 / 4). The slope shares that exponential.
   FK_INLINE Activated operator()(Vec z) const {
@@ -32,6 +36,9 @@ FK_INLINE Activated times_sigmoid(Vec z, Vec u, Vec u_slope) {
 }
 
 struct GeluTanh {
+  static constexpr const char* kName = "gelu_tanh";
+  static constexpr bool kGated = false;
+
   FK_INLINE Activated operator()(Vec z) const {
     constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;  // 2 sqrt(2 / pi)
     const Vec square = z * z;
@@ -40,39 +47,46 @@ struct GeluTanh {
 };
 
 struct Silu {
+  static constexpr const char* kName = "silu";
+  static constexpr bool kGated = false;
+
   FK_INLINE Activated operator()(Vec z) const { return times_sigmoid(z, z, splat(1)); }
 };
 
 struct Relu {
+  static constexpr const char* kName = "relu";
+  static constexpr bool kGated = false;
+
   FK_INLINE Activated operator()(Vec z) const {
     return {max(Vec{}, z), z <= 0.f ? Vec{} : splat(1)};
   }
 };
 
-enum class Activation { kGelu, kGeluTanh, kRelu, kSilu, kSwiglu };
+struct Swiglu : Silu {
+  static constexpr const char* kName = "swiglu";
+  static constexpr bool kGated = true;
+};
 
-inline Activation activation_named(const std::string& name) {
-  const char* const names[] = {"gelu", "gelu_tanh", "relu", "silu", "swiglu"};
-  const auto found = std::find(std::begin(names), std::end(names), name);
-  if (found == std::end(names)) throw std::invalid_argument("unknown activation " + name);
-  return Activation(found - names);
+// The only list of them: one that lacks a name or a function does not compile.
+using Activation = std::variant<Gelu, GeluTanh, Relu, Silu, Swiglu>;
+
+template <size_t kFirst = 0>
+Activation activation_named(const std::string& name) {
+  if constexpr (kFirst == std::variant_size_v<Activation>) {
+    throw std::invalid_argument("unknown activation " + name);
+  } else {
+    using Function = std::variant_alternative_t<kFirst, Activation>;
+    return name == Function::kName ? Function{} : activation_named<kFirst + 1>(name);
+  }
 }
 
-// Calls body(function, gated). A gated function's value is multiplied by a second pre-activation.
 template <class Body>
-void with_activation(Activation activation, Body&& body) {
-  switch (activation) {
-    case Activation::kGelu:
-      return body(Gelu{}, std::false_type{});
-    case Activation::kGeluTanh:
-      return body(GeluTanh{}, std::false_type{});
-    case Activation::kRelu:
-      return body(Relu{}, std::false_type{});
-    case Activation::kSilu:
-      return body(Silu{}, std::false_type{});
-    case Activation::kSwiglu:
-      return body(Silu{}, std::true_type{});
-  }
+auto with_activation(const Activation& activation, Body&& body) {
+  return std::visit(body, activation);
+}
+
+inline bool is_gated(const Activation& activation) {
+  return with_activation(activation, [](auto function) { return function.kGated; });
 }
 
 }  // namespace fk::FK_ISA::experts

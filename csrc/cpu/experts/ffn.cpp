@@ -5,8 +5,8 @@
 namespace fk::FK_ISA::experts {
 namespace {
 
-int64_t block_rows(In w2, int64_t width) {
-  return w2.size[2] * (width + w2.size[1]) <= 1 << 18 ? kShortBlock : kTallBlock;
+int64_t block_rows(Weights w2, int64_t width) {
+  return w2.columns * (width + w2.rows) <= 1 << 18 ? kShortBlock : kTallBlock;
 }
 
 // A tile of few rows is made wide, so that the weights are read in long stretches.
@@ -18,8 +18,8 @@ int64_t units_in_tile(const Layout& layout, int64_t hidden) {
 
 }  // namespace
 
-Ffn::Ffn(const Wave& wave, In x, In weights, In w1, In b1, In w2, In seed, double dropout_p,
-         const std::string& activation_name, DType dtype)
+Ffn::Ffn(const Wave& wave, In x, In weights, Weights w1, Biases b1, Weights w2, In seed,
+         double dropout_p, const std::string& activation_name, DType dtype)
     : wave(wave),
       w1(w1),
       b1(b1),
@@ -29,9 +29,9 @@ Ffn::Ffn(const Wave& wave, In x, In weights, In w1, In b1, In w2, In seed, doubl
       dropout(seed, dropout_p),
       layout(wave.plan.counts, wave.plan.offsets, wave.plan.rows(), block_rows(w2, x.size[1])),
       width(x.size[1]),
-      hidden(w2.size[2]),
-      out_width(w2.size[1]),
-      halves(activation == Activation::kSwiglu ? 2 : 1),
+      hidden(w2.columns),
+      out_width(w2.rows),
+      halves(is_gated(activation) ? 2 : 1),
       tile_units(units_in_tile(layout, hidden)),
       tokens(layout.rows),
       row_weights(layout.rows) {
@@ -80,7 +80,7 @@ void HiddenTile::compute(const Matrix& x) {
   for (int half = 0; half < ffn_.halves; ++half) {
     const Range own = ffn_.preactivations_of(units_, half);
     const Matrix weight = matrix_of(ffn_.w1, block_.expert).rows_in(own);
-    const Matrix z = preactivations(half), bias = bias_of(ffn_.b1, block_.expert).columns_in(own);
+    const Matrix z = preactivations(half), bias = matrix_of(ffn_.b1, block_.expert).columns_in(own);
     multiply(Product::kOutput, x, weight, {z, false, bias ? z : Matrix{}, bias}, ffn_.dtype);
   }
 }
@@ -100,7 +100,8 @@ void HiddenTile::save(const Matrix& all) const {
 void HiddenTile::activate() {
   const Dropout dropout = ffn_.dropout;
   const Range units = units_;
-  with_activation(ffn_.activation, [&](auto function, auto gated) {
+  with_activation(ffn_.activation, [&](auto function) {
+    constexpr bool gated = function.kGated;
     for (int64_t i = 0; i < block_.rows.count; ++i) {
       float* const z = preactivations(0).row(i);
       const float* const second = gated ? preactivations(1).row(i) : nullptr;
@@ -121,7 +122,8 @@ void HiddenTile::differentiate(const Matrix& grad, const Matrix& group_sums) {
 
   const Dropout dropout = ffn_.dropout;
   const Range units = units_;
-  with_activation(ffn_.activation, [&](auto function, auto gated) {
+  with_activation(ffn_.activation, [&](auto function) {
+    constexpr bool gated = function.kGated;
     for (int64_t i = 0; i < block_.rows.count; ++i) {
       float *const z = preactivations(0).row(i), *const h = hidden().row(i);
       float* const second = gated ? preactivations(1).row(i) : nullptr;

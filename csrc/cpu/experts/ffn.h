@@ -15,12 +15,12 @@ namespace fk::FK_ISA::experts {
 constexpr int64_t kUnitGroup = 64;
 
 // At this length a segment's partial sums are smaller than its hidden layer would be.
-inline int64_t shortest_segment(In w1, In w2) { return 2 * (w1.size[2] + w2.size[1]); }
+inline int64_t shortest_segment(Weights w1, Weights w2) { return 2 * (w1.columns + w2.rows); }
 
 // One wave of a call.
 struct Ffn {
-  Ffn(const Wave& wave, In x, In weights, In w1, In b1, In w2, In seed, double dropout_p,
-      const std::string& activation, DType dtype);
+  Ffn(const Wave& wave, In x, In weights, Weights w1, Biases b1, Weights w2, In seed,
+      double dropout_p, const std::string& activation, DType dtype);
 
   // A matrix with a row for each token, as one with a row for each of the wave's.
   Matrix gathered(In by_token) const;
@@ -34,7 +34,9 @@ struct Ffn {
   bool fuses(int64_t most_rows) const;
 
   const Wave& wave;
-  In w1, b1, w2;
+  Weights w1;
+  Biases b1;
+  Weights w2;
   const DType dtype;
   const Activation activation;
   const Dropout dropout;

@@ -12,7 +12,7 @@ namespace {
 
 struct Backward {
   const Ffn& ffn;
-  In b2;
+  Biases b2;
   const Matrix grad, x, saved;  // by row; `saved` is absent if nothing was kept
   const Matrix rows_grad;       // that of x, by row
   const Output weights_grad, w1_grad, b1_grad, w2_grad, b2_grad;
@@ -41,7 +41,7 @@ struct Backward {
     for (int64_t i = 0; i < block.rows.count; ++i) {
       const float* const sums = group_sums.row(i);
       float total = std::accumulate(sums, sums + group_sums.columns, 0.f);
-      if (b2) total += dot(grad_rows.rows_in({i, 1}), bias_of(b2, block.expert));
+      if (b2) total += dot(grad_rows.rows_in({i, 1}), matrix_of(b2, block.expert));
       weights_grad.as<float>()[ffn.wave.plan.choice_in(block.rows.first + i)] = total;
     }
   }
@@ -171,8 +171,8 @@ namespace fk::FK_ISA {
 
 using namespace experts;
 
-void ffn_backward(In grad, In x, In weights, In w1, In b1, In w2, In b2, In slots, In counts,
-                  In offsets, In choices, In seed, In preactivations, double dropout_p,
+void ffn_backward(In grad, In x, In weights, Weights w1, Biases b1, Weights w2, Biases b2, In slots,
+                  In counts, In offsets, In choices, In seed, In preactivations, double dropout_p,
                   const std::string& activation, Implied, Out x_grad, Out weights_grad, Out w1_grad,
                   Out b1_grad, Out w2_grad, Out b2_grad) {
   const Waves waves({slots, counts, offsets, choices}, shortest_segment(w1, w2));

@@ -8,7 +8,7 @@ namespace {
 
 struct Forward {
   const Ffn& ffn;
-  In b2;
+  Biases b2;
   const Matrix x, saved, y;  // by row; `saved` has no rows if nothing is kept
 
   void hidden_units(HiddenTile& tile, const Block& block, Range units, const Matrix& rows) const {
@@ -31,7 +31,7 @@ struct Forward {
       const Block& block = ffn.layout.blocks[task];
       const Matrix rows = scratch.x.shaped(block.rows.count, ffn.width);
       const Result result{scratch.y.shaped(block.rows.count, ffn.out_width), false,
-                          y.rows_in(block.rows), bias_of(b2, block.expert)};
+                          y.rows_in(block.rows), matrix_of(b2, block.expert)};
       copy(x.rows_in(block.rows), rows);
       for_each_part({0, ffn.hidden}, ffn.tile_units, [&](Range units) {
         hidden_units(scratch.tile, block, units, rows);
@@ -65,9 +65,9 @@ namespace fk::FK_ISA {
 
 using namespace experts;
 
-void ffn_forward(In x, In weights, In w1, In b1, In w2, In b2, In slots, In counts, In offsets,
-                 In choices, In seed, double dropout_p, const std::string& activation, Implied,
-                 Implied, Out out, Out preactivations) {
+void ffn_forward(In x, In weights, Weights w1, Biases b1, Weights w2, Biases b2, In slots,
+                 In counts, In offsets, In choices, In seed, double dropout_p,
+                 const std::string& activation, Implied, Implied, Out out, Out preactivations) {
   const Waves waves({slots, counts, offsets, choices}, shortest_segment(w1, w2));
   const Temporary y({waves.most_rows(), out.size[1]}, out.dtype);
   const Matrix saved = matrix_of(preactivations);

@@ -16,8 +16,8 @@ int64_t tile_width(const Layout& layout, int64_t columns) {
 
 }  // namespace
 
-void multiply_rows(const Layout& layout, Product product, const Matrix& a, In weight, In bias,
-                   const Matrix& out, DType dtype) {
+void multiply_rows(const Layout& layout, Product product, const Matrix& a, Weights weight,
+                   Biases bias, const Matrix& out, DType dtype) {
   const std::vector<Piece> pieces = share_out(layout.blocks, out.columns, 128);
   const int64_t width = tile_width(layout, out.columns);
   const auto make_tile = [&] { return Tile(layout.tallest, width); };
@@ -27,7 +27,7 @@ void multiply_rows(const Layout& layout, Product product, const Matrix& a, In we
     for_each_part(pieces[task].columns, width, [&](Range columns) {
       const Result result{tile.shaped(block.rows.count, columns.count), false,
                           out.rows_in(block.rows).columns_in(columns),
-                          bias_of(bias, block.expert).columns_in(columns)};
+                          matrix_of(bias, block.expert).columns_in(columns)};
       const bool forward = product == Product::kOutput;
       multiply(product, a.rows_in(block.rows),
                forward ? matrix.rows_in(columns) : matrix.columns_in(columns), result, dtype);
@@ -77,14 +77,15 @@ namespace fk::FK_ISA {
 
 using namespace experts;
 
-void grouped_product(In rows, In weight, In bias, In counts, In offsets, In, Implied, Out out) {
+void grouped_product(In rows, Weights weight, Biases bias, In counts, In offsets, In, Implied,
+                     Out out) {
   const Layout layout(counts, offsets, rows.size[0], kTallBlock);
   multiply_rows(layout, Product::kOutput, matrix_of(rows), weight, bias, matrix_of(out), out.dtype);
   layout.zero_unused(matrix_of(out));
 }
 
-void grouped_product_backward(In grad, In rows, In weight, In, In counts, In offsets, In, Implied,
-                              Out rows_grad, Out weight_grad, Out bias_grad) {
+void grouped_product_backward(In grad, In rows, Weights weight, Biases, In counts, In offsets, In,
+                              Implied, Out rows_grad, Out weight_grad, Out bias_grad) {
   const Layout layout(counts, offsets, rows.size[0], kTallBlock);
   if (rows_grad.numel() > 0) {
     const Matrix out = matrix_of(rows_grad);

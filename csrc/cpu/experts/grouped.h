@@ -7,8 +7,8 @@
 namespace fk::FK_ISA::experts {
 
 // Each used row of `out` becomes that row of `a` times its expert's weight, plus the bias if any.
-void multiply_rows(const Layout& layout, Product product, const Matrix& a, In weight, In bias,
-                   const Matrix& out, DType dtype);
+void multiply_rows(const Layout& layout, Product product, const Matrix& a, Weights weight,
+                   Biases bias, const Matrix& out, DType dtype);
 
 // Over each expert's rows, weight_grad = grad.T @ input, and bias_grad = bias_factors @ grad, where
 // no factors means ones. An empty gradient is skipped.

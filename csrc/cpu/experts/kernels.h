@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "cpu/experts/per_expert.h"
 #include "cpu/isa.h"
 
 namespace fk {
@@ -10,19 +11,20 @@ namespace fk {
 // An argument that the outputs' shapes and types already express.
 struct Implied {};
 
-using GroupedProduct = void(In rows, In weight, In bias, In counts, In offsets, In choices,
+using GroupedProduct = void(In rows, Weights weight, Biases bias, In counts, In offsets, In choices,
                             Implied dtype, Out out);
-using GroupedProductBackward = void(In grad, In rows, In weight, In bias, In counts, In offsets,
-                                    In choices, Implied wanted, Out rows_grad, Out weight_grad,
-                                    Out bias_grad);
-using FfnForward = void(In x, In weights, In w1, In b1, In w2, In b2, In slots, In counts,
-                        In offsets, In choices, In seed, double dropout_p,
+using GroupedProductBackward = void(In grad, In rows, Weights weight, Biases bias, In counts,
+                                    In offsets, In choices, Implied wanted, Out rows_grad,
+                                    Out weight_grad, Out bias_grad);
+using FfnForward = void(In x, In weights, Weights w1, Biases b1, Weights w2, Biases b2, In slots,
+                        In counts, In offsets, In choices, In seed, double dropout_p,
                         const std::string& activation, Implied dtype, Implied keep, Out out,
                         Out preactivations);
-using FfnBackward = void(In grad, In x, In weights, In w1, In b1, In w2, In b2, In slots, In counts,
-                         In offsets, In choices, In seed, In preactivations, double dropout_p,
-                         const std::string& activation, Implied wanted, Out x_grad,
-                         Out weights_grad, Out w1_grad, Out b1_grad, Out w2_grad, Out b2_grad);
+using FfnBackward = void(In grad, In x, In weights, Weights w1, Biases b1, Weights w2, Biases b2,
+                         In slots, In counts, In offsets, In choices, In seed, In preactivations,
+                         double dropout_p, const std::string& activation, Implied wanted,
+                         Out x_grad, Out weights_grad, Out w1_grad, Out b1_grad, Out w2_grad,
+                         Out b2_grad);
 
 }  // namespace fk
 

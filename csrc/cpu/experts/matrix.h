@@ -1,6 +1,7 @@
 // Views of matrices in any float type, and the passes over them that are not products.
 #pragma once
 
+#include "cpu/experts/per_expert.h"
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
 
@@ -75,9 +76,10 @@ inline Matrix matrix_of(const Tensor& tensor, int64_t expert = 0) {
   return stacked.rows_in({expert * rows, rows});
 }
 
-// One expert's bias, as a single row.
-inline Matrix bias_of(const Tensor& bias, int64_t expert) {
-  return matrix_of(bias).rows_in({expert, 1});
+// One expert's weight, or its bias as a single row.
+template <int kRank>
+Matrix matrix_of(const PerExpert<kRank>& all, int64_t expert) {
+  return {all.address(expert), all.dtype, all.rows, all.columns, all.columns};
 }
 
 // One thread's float32 scratch, for matrices up to the given size.

@@ -42,7 +42,18 @@ Waves::Waves(const Plan& plan, int64_t shortest_segment)
     : whole(plan.counts, plan.offsets, plan.rows(), kTallBlock),
       plan_(plan),
       wave_tokens_(tokens_in_wave(tokens_, whole.used_rows, experts_, shortest_segment)) {
-  if (count_ > 1) sort_rows();
+  if (count_ > 1) {
+    sort_rows();
+    return;
+  }
+  // The sum of a token's choices follows the slots, which must lead only to rows that get written.
+  const int64_t *const slots = plan.slots.as<int64_t>(), rows = plan.rows();
+  int64_t unpaired = std::count_if(slots, slots + tokens_ * k_,
+                                   [rows](int64_t slot) { return within(slot, rows); });
+  for (const Block& block : whole.blocks)
+    for (int64_t row = block.rows.first; row < block.rows.end(); ++row)
+      unpaired -= slots[plan.choice_in(row)] == row;
+  if (unpaired != 0) throw std::invalid_argument("plan must pair each slot with an expert's row");
 }
 
 // A stable counting sort by wave, which leaves each wave's rows in the order of their experts.

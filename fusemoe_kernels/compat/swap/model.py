@@ -7,11 +7,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fusemoe_kernels.compat.state import is_under_fsdp
-from fusemoe_kernels.compat.swap.optimizers import retire
 from fusemoe_kernels.compat.swap.probe import probe
 from fusemoe_kernels.compat.swap.recipes import NOT_SWAPPED, RECIPES
 from fusemoe_kernels.compat.swap.report import LeftAlone, Report
-from fusemoe_kernels.compat.swap.structure import check_structure, count_uses
+from fusemoe_kernels.compat.swap.structure import check_structure
 from fusemoe_kernels.compat.swap.transplant import transplant
 
 
@@ -30,7 +29,6 @@ def accelerate(model: nn.Module) -> Report:
     originals = {n: m for n, m in model.named_modules() if _original_name(type(m))}
     if originals:
         _refuse_distributed(model)
-    uses = count_uses(model)
     report = Report()
     if found := {n: m for n, m in model.named_modules() if _has_experts_interface(m)}:
         from fusemoe_kernels.compat.swap.transformers import switch_experts
@@ -48,9 +46,9 @@ def accelerate(model: nn.Module) -> Report:
             recipe = RECIPES[original]
             with torch.inference_mode(False):
                 stand_in = recipe.build(module)
-                check_structure(module, stand_in, recipe.called, uses)
+                check_structure(module, stand_in, recipe.called)
                 probe(module, recipe)
-                retire(transplant(module, stand_in), repr(name) if name else "the model")
+                transplant(module, stand_in)
         except LeftAlone as reason:
             report.left_alone[name] = str(reason)
         else:

@@ -1,40 +1,18 @@
-"""Stops an optimiser that still holds the parameters which `accelerate` has replaced.
+"""What the optimisers that exist already will train."""
 
-Moving it to the new ones at its next step would be too late: by then gradient scaling, clipping and
-`zero_grad` have already missed them.
-"""
+import gc
 
-import functools
-from collections.abc import Iterable
-from typing import Any
-
-from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
-
-_retired = WeakIdKeyDictionary()  # parameter -> its layer's name; empty once nobody holds one
+from torch.optim import Optimizer
 
 
-def retire(parameters: Iterable[Tensor], layer: str) -> None:
-    for parameter in parameters:
-        _watch_steps()
-        parameter.grad = None
-        _retired[parameter] = layer
+def optimized_tensors() -> set[int]:
+    """The ids of the tensors that any live optimiser holds. No tensor points back to its own."""
+    if not _optimizers():
+        return set()
+    gc.collect()  # one that was let go may linger in a cycle
+    groups = [group for found in _optimizers() for group in vars(found).get("param_groups", ())]
+    return {id(tensor) for group in groups for tensor in group["params"]}
 
 
-@functools.cache
-def _watch_steps() -> None:
-    register_optimizer_step_pre_hook(_refuse_retired)
-
-
-def _refuse_retired(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if not _retired:
-        return
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if parameter in _retired:
-                raise RuntimeError(
-                    f"this {type(optimizer).__name__} holds parameters of {_retired[parameter]} "
-                    "that fk.accelerate has replaced, so it would no longer train them; "
-                    "make the optimiser after calling fk.accelerate(model)"
-                )
+def _optimizers() -> list[Optimizer]:
+    return [x for x in gc.get_objects() if issubclass(type(x), Optimizer)]

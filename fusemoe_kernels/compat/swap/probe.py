@@ -17,11 +17,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
-from fusemoe_kernels.compat.experts import StackedExperts, StackedLinear
+from fusemoe_kernels.compat.experts import flat_list
 from fusemoe_kernels.compat.swap.modes import Repeatable
 from fusemoe_kernels.compat.swap.recipes import Recipe
 from fusemoe_kernels.compat.swap.report import LeftAlone
-from fusemoe_kernels.compat.swap.structure import listed_routers, stacks, tensors_by_key
+from fusemoe_kernels.compat.swap.structure import listed_routers, tensors_by_key
 from fusemoe_kernels.compat.swap.trials import Draw, Trial
 from fusemoe_kernels.runtime.backend import use_backend
 
@@ -89,13 +89,15 @@ def _miniatures(
     module: nn.Module, recipe: Recipe, device: torch.device, draw: Draw
 ) -> tuple[nn.Module, nn.Module]:
     """A copy of `module` and a stand-in, with the same random weights."""
-    old, new = _copy(module), recipe.build(module)
-    if isinstance(experts := getattr(new, "experts", None), StackedExperts):
-        count, hidden, inputs = experts.fc1.weight.shape
-        hidden = min(hidden, PROBE_HIDDEN)
-        with torch.device("meta"):
-            experts.fc1 = StackedLinear(count, inputs, hidden)
-            experts.fc2 = StackedLinear(count, hidden, experts.fc2.weight.shape[1])
+    old = _copy(module)
+    new: Any = recipe.build(module)
+    with torch.device("meta"):
+        for expert in flat_list(getattr(new, "experts", ())):
+            first, _, second = new._blueprint.names
+            hidden, inputs = getattr(expert, first).weight.shape
+            outputs = getattr(expert, second).out_features
+            setattr(expert, first, nn.Linear(inputs, min(hidden, PROBE_HIDDEN)))
+            setattr(expert, second, nn.Linear(min(hidden, PROBE_HIDDEN), outputs))
     new.to_empty(device=device)
     for name in recipe.called:
         setattr(old, name, copy.deepcopy(getattr(new, name)))
@@ -195,8 +197,6 @@ def _results(call: Callable[..., Any], inputs: list[Tensor], module: nn.Module) 
     parameters = {key: x for key, x in tensors_by_key(module).items() if x.requires_grad}
     grads = torch.autograd.grad(loss, [*inputs, *parameters.values()], materialize_grads=True)  # type: ignore[arg-type]
     by_key = dict(zip(parameters, grads[len(inputs) :], strict=True))
-    for name, keys in stacks(module).items():
-        by_key.update(zip(keys, by_key.pop(name), strict=True))
     return {
         "layout": (layout, [output.shape for output in outputs]),
         "outputs": outputs,

@@ -71,9 +71,7 @@ def _mixture(module: Any, kind: Any, **options: Any) -> nn.Module:
         hidden_act=_HIDDEN_ACTS[activation],
         **options,
     )
-    stand_in = kind(config).train(module.training)
-    stand_in.experts.train(expert.training).dropout.train(expert.dropout.training)
-    return stand_in
+    return kind(config)
 
 
 def _gate(module: Any) -> nn.Module:

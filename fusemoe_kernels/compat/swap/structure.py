@@ -1,22 +1,15 @@
 """Whether a module is built like the original, and would lose nothing in a swap."""
 
 import inspect
-from collections import Counter
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 
 from torch import Tensor, nn
 
 from fusemoe_kernels.compat.routers import ROUTER_WEIGHTS
-from fusemoe_kernels.compat.state import SavedInPieces
 from fusemoe_kernels.compat.swap.report import LeftAlone
 
 CALL_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-STATE_HOOKS = (
-    "_state_dict_hooks",
-    "_state_dict_pre_hooks",
-    "_load_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
-)
+_CALLED_WHEN_HOOKED = ("experts", "attn", "time_embeddings")
 _REPLACEABLE_METHODS = ("__init__", "__repr__", "extra_repr", "forward")
 
 
@@ -37,30 +30,7 @@ def tensors_by_key(module: nn.Module) -> dict[str, Tensor]:
     return parameters | dict(module.named_buffers(remove_duplicate=False)) | listed_routers(module)
 
 
-def stacks(stand_in: nn.Module) -> dict[str, list[str]]:
-    """Each stacked parameter's name, and the keys that its slices have in the original."""
-    found = {}
-    for path, module in stand_in.named_modules():
-        if isinstance(module, SavedInPieces):
-            prefix = f"{path}." if path else ""
-            for name, keys in module.piece_keys().items():
-                found[prefix + name] = [prefix + key for key in keys]
-    return found
-
-
-def count_uses(model: nn.Module) -> Counter[Hashable]:
-    """In how many places the model holds each submodule, and each tensor's memory."""
-    uses: Counter[Hashable] = Counter()
-    for module in model.modules():
-        uses.update(id(child) for child in module._modules.values())
-        held = [*module._parameters.values(), *listed_routers(module).values()]
-        uses.update(_memory(tensor) for tensor in held if tensor is not None)
-    return uses
-
-
-def check_structure(
-    module: nn.Module, stand_in: nn.Module, called: Collection[str], uses: Counter[Hashable]
-) -> None:
+def check_structure(module: nn.Module, stand_in: nn.Module, called: Collection[str]) -> None:
     """`called` names the children that the stand-in keeps and calls, whatever they are."""
     _check_methods(module, stand_in)
     parts = {
@@ -71,19 +41,10 @@ def check_structure(
     for path, part in parts.items():
         if patched := [name for name in vars(part) if callable(getattr(type(part), name, None))]:
             raise LeftAlone(f"the method {_joined(path, patched[0])} was replaced on the instance")
-        if path and any(getattr(part, hooks) for hooks in CALL_HOOKS + STATE_HOOKS):
+        watched = path.partition(".")[0] in ("", *_CALLED_WHEN_HOOKED)
+        if not watched and any(getattr(part, hooks) for hooks in CALL_HOOKS):
             raise LeftAlone(f"the hooks on {path} would no longer run")
-    tensors = tensors_by_key(module)
-    _check_keys(tensors, stand_in, called)
-
-    if stacked := stacks(stand_in):
-        if any(getattr(module, hooks) for hooks in STATE_HOOKS):
-            raise LeftAlone("its state-dict hooks would see other keys")
-        for path, part in parts.items():
-            if path and uses[id(part)] > 1 and next(part.parameters(), None) is not None:
-                raise LeftAlone(f"{path} is tied to another module, and stacking would untie it")
-        for keys in stacked.values():
-            _check_stackable({key: tensors[key] for key in keys if key in tensors}, uses)
+    _check_keys(tensors_by_key(module), stand_in, called)
 
 
 def _check_methods(module: nn.Module, stand_in: nn.Module) -> None:
@@ -114,27 +75,6 @@ def _check_keys(tensors: dict[str, Tensor], stand_in: nn.Module, called: Collect
         # The hierarchical original has no routers between calls.
         if key not in found and not key.startswith(("outer.", "inner.")):
             raise LeftAlone(f"it lacks the original's {key}")
-
-
-def _check_stackable(pieces: dict[str, Tensor], uses: Counter[Hashable]) -> None:
-    first_key, first = next(iter(pieces.items()), ("", Tensor()))
-    for key, piece in pieces.items():
-        if type(piece) not in (nn.Parameter, Tensor):
-            raise LeftAlone(f"{key} is a {type(piece).__name__}, which cannot be stacked")
-        if uses[_memory(piece)] > 1:
-            raise LeftAlone(f"{key} is tied to another parameter, and stacking would untie it")
-        if piece._backward_hooks or piece._post_accumulate_grad_hooks:
-            raise LeftAlone(f"the hooks on {key} would no longer run")
-        if piece.requires_grad != first.requires_grad:
-            raise LeftAlone(f"it is partly frozen: {key} and {first_key} would be one parameter")
-        if (piece.device, piece.dtype) != (first.device, first.dtype):
-            raise LeftAlone(f"{key} and {first_key} differ in device or dtype")
-
-
-def _memory(tensor: Tensor) -> Hashable:
-    """Equal for tensors that were tied, as objects or through `.data`."""
-    plain = type(tensor) in (nn.Parameter, Tensor) and not tensor.is_sparse
-    return (tensor.device, tensor.data_ptr()) if plain and not tensor.is_meta else id(tensor)
 
 
 def _joined(path: str, name: str) -> str:

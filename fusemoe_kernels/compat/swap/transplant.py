@@ -1,55 +1,65 @@
 """Turning a module into its stand-in, in place."""
 
-import torch
+from typing import Any
+
 from torch import Tensor, nn
 
-from fusemoe_kernels.compat.routers import ROUTER_WEIGHTS
-from fusemoe_kernels.compat.state import SavedInPieces
-from fusemoe_kernels.compat.swap.structure import stacks, tensors_by_key
+from fusemoe_kernels.compat.experts import Blueprint, flat_list
+from fusemoe_kernels.compat.routers import RouterList
+from fusemoe_kernels.compat.swap.optimizers import optimized_tensors
 
 
-def transplant(module: nn.Module, stand_in: nn.Module) -> list[Tensor]:
-    """Make `module` what `stand_in` (on the meta device) is. Returns the tensors that got stacked.
+def transplant(module: Any, stand_in: nn.Module) -> list[str]:
+    """Make `module` what `stand_in` (on the meta device) is. Returns what changes for its routers.
 
-    The object stays the same, with its hooks and its other attributes. So do the parameters and
-    the children that need no stacking.
+    The object stays the same, with its children, parameters, hooks and other attributes.
     """
+    own = list(module.parameters())
+    routers: list[nn.Parameter] = []
     for name, child in stand_in.named_children():
-        if not isinstance(child, SavedInPieces):
-            setattr(stand_in, name, getattr(module, name))
-    tensors, stacked = tensors_by_key(module), stacks(stand_in)
-    like = next(module.parameters())
-    # Freezing the model could not reach the routers that it had not registered.
-    trains = any(parameter.requires_grad for parameter in module.parameters())
-
-    replaced = []
-    for name, empty in tensors_by_key(stand_in).items():
-        keys = stacked.get(name, [name])
-        if keys[0] not in tensors:
-            tensor: Tensor = nn.Parameter(like.new_zeros(empty.shape), trains)
-        elif name in stacked:
-            pieces = [tensors[key] for key in keys]
-            is_router = name.rpartition(".")[2] in ROUTER_WEIGHTS
-            tensor = _stack(pieces, like if is_router else pieces[0], trains)
-            replaced += pieces
-        else:
-            tensor = tensors[name]
-        if tensor is not empty:
-            path, _, attribute = name.rpartition(".")
-            setattr(stand_in.get_submodule(path), attribute, tensor)
+        if name not in module._modules:
+            registered = _registered(child, vars(module).pop(name, None), own[0])
+            module.add_module(name, registered.train(module.training))
+            routers += registered.parameters()
 
     module.__class__ = type(stand_in)
-    common = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"}
+    common = vars(nn.Module())
     vars(module).update({key: x for key, x in vars(stand_in).items() if key not in common})
-    for name in module._parameters:
-        vars(module).pop(name, None)  # a list of routers would hide the parameter of its name
-    return replaced
+    if blueprint := getattr(module, "_blueprint", None):
+        expert = flat_list(module.experts)[0]
+        module._blueprint = Blueprint.of(expert, blueprint.hidden_act, blueprint.names)
+    return _settle_training(routers, own) if routers else []
 
 
-@torch.no_grad()
-def _stack(pieces: list[Tensor], like: Tensor, trains: bool) -> nn.Parameter:
-    stack = nn.Parameter(torch.stack(pieces).to(like), trains and pieces[0].requires_grad)
-    if stack.requires_grad and any(p.is_leaf and p.grad is not None for p in pieces):
-        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in pieces]
-        stack.grad = torch.stack(grads).to(like)
-    return stack
+def _registered(empty: Any, listed: list[Tensor] | None, like: Tensor) -> nn.Module:
+    """Routers that the original kept in a Python list, or made anew in each call.
+
+    `.to()` never reached them, so they go where the layer's parameters are.
+    """
+    if listed is None:
+        for weight in empty.to_empty(device=like.device).to(like.dtype).parameters():
+            nn.init.zeros_(weight)
+        return empty
+    weights = [x if isinstance(x, nn.Parameter) else nn.Parameter(x.detach()) for x in listed]
+    return RouterList(weights).to(like)
+
+
+def _settle_training(routers: list[nn.Parameter], others: list[nn.Parameter]) -> list[str]:
+    """Newly registered routers train, unless whatever trains the layer has missed them."""
+    optimized = optimized_tensors()
+    missed = [weight for weight in routers if id(weight) not in optimized]
+    if not missed:
+        return []
+    for weight in missed:
+        weight.grad = None  # nothing has ever cleared it
+    if not any(weight.requires_grad for weight in others):
+        reason = "like the rest of the layer"
+    elif any(id(weight) in optimized for weight in others):
+        # Their gradients would grow without end, and through clipping shrink all the others.
+        reason = "since an existing optimiser holds the rest of the layer; to train them, call "
+        reason += "fk.accelerate before making it"
+    else:
+        return ["its routers now train and are saved, which they never were in the original"]
+    for weight in missed:
+        weight.requires_grad_(False)
+    return [f"its routers are now saved. They are frozen, {reason}"]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fusemoe_kernels.compat import mtan
-from fusemoe_kernels.compat.experts import ACTIVATIONS
+from fusemoe_kernels.compat.experts import flat_list
 from fusemoe_kernels.compat.swap.modes import InPlaceOfZeros, marked_as_dropped
 
 Draw = Callable[..., Tensor]  # draw(*shape): random numbers that leave torch's generator alone
@@ -52,12 +52,13 @@ def attention(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
 
 
 def mixture(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
-    new.experts.dropout = nn.Dropout(new.experts.dropout.p)  # the kind that the probe can mark
+    # A hook has the experts called, and so their dropout is the kind that the probe can mark.
+    flat_list(new.experts)[0].register_forward_hook(lambda *_: None)
     joint = hasattr(new, "outer") or new.router_type == "joint"
     if joint:
         inputs = list(draw(32, new.input_size).tensor_split(new.num_modalities, 1))
     else:
-        inputs = [draw(32, new.w_gate.shape[1]) for _ in range(new.num_modalities)]
+        inputs = [draw(32, new.w_gate[0].shape[0]) for _ in range(new.num_modalities)]
 
     def call(module: Any, *x: Tensor, noisy: bool = True, **given: Any) -> Any:
         before, module.noisy_gating = module.noisy_gating, noisy
@@ -85,7 +86,7 @@ def mixture(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
         yield trial("without noise", True, may_raise=True, noisy=False, loss_coef=1.0)
     activation = next(part.activation for part in old.experts.modules() if hasattr(part, "fc1"))
     far = 20 * draw(64, 1)  # where clipping shows
-    expected = ACTIVATIONS[new.experts.hidden_act]
+    expected = next(part.activation for part in new.experts.modules() if hasattr(part, "fc1"))
     yield Trial("of the activation", True, [far], lambda x: activation(x.clone()), [expected])
 
 

@@ -13,7 +13,7 @@ from fusemoe_kernels.compat.tutorial.encoders import (
     MultimodalEncoderWithMissing,
 )
 from fusemoe_kernels.compat.tutorial.mixture import SeparatedRouterMoELayer
-from fusemoe_kernels.runtime.checks import check_int
+from fusemoe_kernels.runtime.checks import check_int, python_arguments
 
 
 class FuseMoEForClassification(nn.Module):
@@ -23,6 +23,7 @@ class FuseMoEForClassification(nn.Module):
     model runs its mixture layers: each one's fused output is added to every modality's tokens.
     """
 
+    @python_arguments
     def __init__(
         self,
         modal_configs: Mapping[str, Mapping[str, int]],

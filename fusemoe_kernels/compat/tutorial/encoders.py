@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import zero_masked
-from fusemoe_kernels.runtime.checks import check_int, check_same, check_tensor
+from fusemoe_kernels.nn.common import is_stock, zero_masked
+from fusemoe_kernels.runtime.checks import check_int, check_same, check_tensor, python_arguments
 
 NUM_QUERY_TIMES = 16
 NUM_HEADS = 4
@@ -23,6 +23,7 @@ class IrregularTimeEncoder(nn.Module):
     value of every step.
     """
 
+    @python_arguments
     def __init__(
         self, input_dim: int, hidden_dim: int, output_dim: int, num_embeddings: int = 8
     ) -> None:
@@ -55,11 +56,15 @@ class IrregularTimeEncoder(nn.Module):
         check_same("shape", "mask", mask.shape, "values' [B, L]", values.shape[:2])
         real = mask != 0
         values, times = (zero_masked(x, real) for x in (values, times))
-        queries, keys, carried = (self._split_heads(x) for x in self._project(values, times))
 
         # A sample with no steps attends to its padding, and the result is then dropped.
         present = real.any(1, keepdim=True)
         visible = (real | ~present)[..., None].expand(-1, -1, self.num_embeddings).flatten(1)
+        if not self._is_as_built():
+            attended = torch.where(present[..., None], *self._call_parts(values, times, visible))
+            return self.output_proj(attended)
+
+        queries, keys, carried = (self._split_heads(x) for x in self._project(values, times))
         attended = F.scaled_dot_product_attention(
             queries.expand(values.shape[0], -1, -1, -1),
             keys,
@@ -70,6 +75,22 @@ class IrregularTimeEncoder(nn.Module):
         attended = attended.unflatten(2, (NUM_QUERY_TIMES, self.num_embeddings)).mean(3)
         attended = torch.where(present[..., None], attended.transpose(1, 2).flatten(2), 0)
         return self.output_proj(self.attn.out_proj(attended))
+
+    def _is_as_built(self) -> bool:
+        """Whether their weights may stand for `attn` and the embeddings: no adapter or hook."""
+        embeddings = [is_stock(embedding, nn.Linear) for embedding in self.time_embeddings]
+        return is_stock(self.attn, nn.MultiheadAttention) and all(embeddings)
+
+    def _call_parts(self, values: Tensor, times: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
+        """`attn`'s result [B, 16, H], and what that is for a sample with no steps."""
+        grid = torch.linspace(0, 1, NUM_QUERY_TIMES, device=times.device, dtype=times.dtype)
+        queries, embedded = (
+            torch.stack([embedding(at) for embedding in self.time_embeddings], 2)
+            for at in (grid[None, :, None].expand(times.shape[0], -1, -1), times)
+        )
+        keys = (self.value_proj(values)[:, :, None] + embedded).flatten(1, 2)
+        attended, _ = self.attn(queries.flatten(1, 2), keys, keys, key_padding_mask=~visible)
+        return attended.view(queries.shape).mean(2), self.attn.out_proj.bias
 
     def _project(self, values: Tensor, times: Tensor) -> list[Tensor]:
         """Queries [1, 16, J, H], keys and values [B, L, J, H], for J embeddings of width H.
@@ -98,6 +119,7 @@ class IrregularTimeEncoder(nn.Module):
 class MultimodalEncoderWithMissing(nn.Module):
     """Encodes each modality, with a learned embedding in place of an absent one."""
 
+    @python_arguments
     def __init__(
         self,
         modal_encoders: Mapping[str, nn.Module],

@@ -1,5 +1,6 @@
 """The tutorial's gate, its mixture layer and the functions around them."""
 
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,17 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusemoe_kernels.compat.experts import SequentialExperts
-from fusemoe_kernels.compat.state import State
+from fusemoe_kernels.compat.experts import Blueprint, call_each
+from fusemoe_kernels.compat.state import State, separate_slices, unstack_experts
+from fusemoe_kernels.nn.common import is_stock
 from fusemoe_kernels.nn.observation import Observation, observers, report
+from fusemoe_kernels.ops.experts.functions import expert_ffn
 from fusemoe_kernels.ops.gate.functions import topk_gate, topk_select
-from fusemoe_kernels.ops.routing.functions import route
-from fusemoe_kernels.runtime.checks import check_int, check_positive, check_same, check_tensor
+from fusemoe_kernels.ops.routing.functions import combine, route
+from fusemoe_kernels.runtime.checks import (
+    check_int,
+    check_positive,
+    check_same,
+    check_tensor,
+    python_arguments,
+    to_python,
+)
 
 
 class LaplaceGating(nn.Module):
     """A softmax over minus the Manhattan distance to each expert, or the squared Euclidean one."""
 
+    @python_arguments
     def __init__(
         self, hidden_dim: int, num_experts: int, temperature: float = 1.0, use_l2: bool = False
     ) -> None:
@@ -53,6 +64,7 @@ class LaplaceGating(nn.Module):
 class SeparatedRouterMoELayer(nn.Module):
     """A router for each modality over one pool of experts. The capacity factor has no effect."""
 
+    @python_arguments
     def __init__(
         self, hidden_dim: int, num_experts: int, expert_capacity_factor: float = 1.0, top_k: int = 2
     ) -> None:
@@ -62,14 +74,21 @@ class SeparatedRouterMoELayer(nn.Module):
         check_int("top_k", top_k, 1, num_experts)
         self.hidden_dim, self.num_experts, self.top_k = hidden_dim, num_experts, top_k
         self.expert_capacity_factor = expert_capacity_factor
-        self.experts = SequentialExperts((num_experts,), hidden_dim, 4 * hidden_dim, hidden_dim)
+        wide = 4 * hidden_dim
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(hidden_dim, wide), nn.GELU(), nn.Linear(wide, hidden_dim))
+            for _ in range(num_experts)
+        )
+        self._blueprint = Blueprint.of(self.experts[0], "gelu", ("0", "1", "2"))
         self.modal_routers = nn.ModuleDict()
 
     def add_modal_router(self, modal_name: str) -> None:
         """Add a default `LaplaceGating`, on the layer's device and in its dtype and mode."""
         with torch.inference_mode(False):
             router = LaplaceGating(self.hidden_dim, self.num_experts)
-            self.modal_routers[modal_name] = router.to(self.experts.fc1.weight).train(self.training)
+            for weight in itertools.islice(self.parameters(), 1):  # quantised experts have none
+                router.to(weight)
+            self.modal_routers[modal_name] = router.train(self.training)
 
     def forward(
         self, modal_encoded_dict: Mapping[str, Tensor], return_gates: bool = False
@@ -95,7 +114,12 @@ class SeparatedRouterMoELayer(nn.Module):
         if observers:
             shapes = dict.fromkeys(modal_encoded_dict, x.shape[1:3])
             report(self, Observation(shapes, indices, indices, weights, self.num_experts))
-        mixed = self.experts(x.flatten(0, 2), weights, route(indices, self.num_experts))
+        tokens, experts = x.flatten(0, 2), list(self.experts)
+        plan = route(indices, self.num_experts)
+        if (layers := self._blueprint.read(experts)) is None:
+            mixed = combine(call_each(experts, tokens, plan), weights, plan)
+        else:
+            mixed = expert_ffn(tokens, weights, plan, layers.w1, layers.b1, layers.w2, layers.b2)
         fused = mixed.view(x.shape).mean(0, dtype=x.dtype)
         return (fused, gates.unflatten(1, x.shape[1:3])) if return_gates else fused
 
@@ -115,6 +139,8 @@ class SeparatedRouterMoELayer(nn.Module):
             name = key.removeprefix(start).removesuffix(end)
             if key == start + name + end and "." not in name and name not in self.modal_routers:
                 self.add_modal_router(name)
+        unstack_experts(state_dict, prefix, self.experts, ("0", "2"))
+        separate_slices(state_dict, prefix, rest[0])
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
@@ -145,10 +171,11 @@ def topk_routing_with_capacity(
 
     An expert takes at most `capacity` tokens: first choices before second ones, in token order.
     """
+    top_k = to_python(top_k)
     check_tensor("gates", gates, "T, E")
     check_int("top_k", top_k, 1, gates.shape[1])
     indices = topk_select(gates.detach(), top_k).indices
-    kept = route(indices, gates.shape[1], capacity=capacity).slots >= 0
+    kept = route(indices, gates.shape[1], capacity=to_python(capacity)).slots >= 0
     schedule = torch.zeros_like(gates, dtype=torch.bool).scatter(1, indices, kept)
     return schedule, gates.gather(1, indices)
 
@@ -162,11 +189,8 @@ def _probabilities(tokens: Tensor, routers: Sequence[Any]) -> Tensor:
 
 
 def _can_share_launch(router: Any, first: Any) -> bool:
-    return (
-        type(router) is LaplaceGating
-        and (router.temperature, router.use_l2) == (first.temperature, first.use_l2)
-        and not (router._forward_hooks or router._forward_pre_hooks)
-        and not (router._backward_hooks or router._backward_pre_hooks)
+    return is_stock(router, LaplaceGating) and (
+        (router.temperature, router.use_l2) == (first.temperature, first.use_l2)
     )
 
 

@@ -1,54 +1,54 @@
-"""The public expert operations and their autograd.Functions."""
+"""The public expert operations, and the checks of their arguments."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from fusemoe_kernels.ops.experts import kernels, reference
-from fusemoe_kernels.ops.experts.kernels import EXPERTS, NARROW_WIDTH
+from fusemoe_kernels.ops.experts import reference
+from fusemoe_kernels.ops.experts.autograd import feed_forward, linear
+from fusemoe_kernels.ops.experts.kernels import EXPERTS
+from fusemoe_kernels.ops.experts.per_expert import (
+    PerExpert,
+    Summary,
+    listed,
+    shape_and_device,
+    summary,
+)
 from fusemoe_kernels.ops.routing.plan import RoutingPlan, check_rows, check_tokens, check_weights
-from fusemoe_kernels.runtime.autograd import apply, autocast_dtype, for_each_input, save, saved
+from fusemoe_kernels.ops.routing.trust import check_contents
+from fusemoe_kernels.runtime.autograd import autocast_dtype
 from fusemoe_kernels.runtime.backend import choose_backend
-from fusemoe_kernels.runtime.checks import check_choice, check_number, check_same, check_tensor
-from fusemoe_kernels.runtime.dropout import draw_seed
+from fusemoe_kernels.runtime.checks import check_choice, check_number, check_same, to_python
 from fusemoe_kernels.runtime.plain import once_per_signature
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "swiglu")
 
 
-def grouped_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: RoutingPlan) -> Tensor:
+def grouped_linear(
+    rows: Tensor, weight: PerExpert, bias: PerExpert | None, plan: RoutingPlan
+) -> Tensor:
     """Apply each expert's Linear layer to its own rows: [rows, in] -> [rows, out].
 
     `rows` is laid out as `dispatch` does, `weight` is [E, out, in] and `bias` [E, out] or None.
+    Either may also be a list of the E experts' own tensors, which are read where they lie.
     Unused rows give 0, and an idle expert's gradient is exactly 0.
     """
-    _check_linear(rows, weight, bias, plan)
-    _check_dtypes("rows", rows, weight=weight, bias=bias)
+    _check_linear(rows, summary("weight", weight, "out, in"), summary("bias", bias, "out"), plan)
+    check_contents(plan)
+    layer = listed(weight), listed(bias)
+    _check_dtypes("rows", rows, ("weight", "bias"), layer)
     backend = choose_backend(EXPERTS, rows)
     if backend == "reference":
         return reference.grouped_linear(rows, weight, bias, plan)
-    return apply(
-        _GroupedLinear,
-        rows,
-        weight,
-        bias,
-        plan.counts,
-        plan.offsets,
-        plan.choices,
-        autocast_dtype(rows),
-        backend,
-    )
+    return linear(backend, rows, *layer, plan)
 
 
 def expert_ffn(
     x: Tensor,
     weights: Tensor,
     plan: RoutingPlan,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
+    w1: PerExpert,
+    b1: PerExpert | None,
+    w2: PerExpert,
+    b2: PerExpert | None,
     *,
     activation: str = "gelu",
     dropout_p: float = 0.0,
@@ -56,75 +56,33 @@ def expert_ffn(
     """Dispatch, linear, activation, dropout, linear and combine, as one: [T, D] -> [T, out].
 
     `weights` is [T, k], `w1` [E, hidden, D] and `w2` [E, out, hidden]. The biases [E, hidden] and
-    [E, out] may be None. `activation` is "gelu", "gelu_tanh", "relu", "silu" or "swiglu", for
+    [E, out] may be None. Each of these four may also be a list of the E experts' own tensors, which
+    are read where they lie. `activation` is "gelu", "gelu_tanh", "relu", "silu" or "swiglu", for
     which `w1` and `b1` have 2 * hidden rows, the gate's half first.
 
     A dropped choice adds nothing, and an idle expert's gradient is exactly 0. Under autocast,
     float32 parameters are read as they are, and the result has autocast's dtype.
     """
-    _check_ffn(x, weights, plan, w1, b1, w2, b2, activation, dropout_p)
-    _check_dtypes("x", x, w1=w1, b1=b1, w2=w2, b2=b2)
+    dropout_p = to_python(dropout_p)
+    first = summary("w1", w1, "out, in"), summary("b1", b1, "out")
+    second = summary("w2", w2, "out, in"), summary("b2", b2, "out")
+    _check_ffn(x, weights, plan, *first, *second, activation, dropout_p)
+    check_contents(plan)
+    layers = listed(w1), listed(b1), listed(w2), listed(b2)
+    _check_dtypes("x", x, ("w1", "b1", "w2", "b2"), layers)
     backend = choose_backend(EXPERTS, x, weights)
     if backend == "reference":
         return reference.expert_ffn(
             x, weights, plan, w1, b1, w2, b2, activation=activation, dropout_p=dropout_p
         )
-    inputs = (x, weights.float(), w1, b1, w2, b2)
-    keep = (
-        w1.shape[2] > NARROW_WIDTH
-        and torch.is_grad_enabled()
-        and any(tensor is not None and tensor.requires_grad for tensor in inputs)
-    )
-    return apply(
-        _ExpertFFN,
-        *inputs,
-        plan.slots,
-        plan.counts,
-        plan.offsets,
-        plan.choices,
-        draw_seed(dropout_p, x.device),
-        float(dropout_p),
-        activation,
-        autocast_dtype(x),
-        keep,
-        backend,
-    )
-
-
-# Both Functions take their operator's arguments, tensors first, and then the backend.
-class _GroupedLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *tensors, _, backend = arguments
-        save(ctx, backend, *tensors)
-        return kernels.grouped_product(backend, *arguments[:-1])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        arguments = [*saved(ctx), ctx.needs_input_grad[:3]]
-        return for_each_input(ctx, kernels.grouped_product_backward(ctx.backend, grad, *arguments))
-
-
-class _ExpertFFN(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *tensors, dropout_p, activation, _, keep, backend = arguments
-        out, preactivations = kernels.ffn_forward(backend, *arguments[:-1])
-        save(ctx, backend, *tensors, preactivations if keep else None)
-        ctx.options = dropout_p, activation
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        arguments = [*saved(ctx), *ctx.options, ctx.needs_input_grad[:6]]
-        return for_each_input(ctx, kernels.ffn_backward(ctx.backend, grad, *arguments))
+    return feed_forward(backend, x, weights.float(), plan, layers, activation, float(dropout_p))
 
 
 @once_per_signature
-def _check_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: RoutingPlan) -> None:
+def _check_linear(rows: Tensor, weight: Summary, bias: Summary | None, plan: RoutingPlan) -> None:
     check_rows("rows", rows, plan)
-    _check_layer("weight", weight, "bias", bias, "rows", rows, plan)
-    check_same("input width", "weight", weight.shape[2], "rows", rows.shape[1])
+    _, inputs = _check_layer("weight", weight, "bias", bias, "rows", rows, plan)
+    check_same("input width", "weight", inputs, "rows", rows.shape[1])
 
 
 @once_per_signature
@@ -132,10 +90,10 @@ def _check_ffn(
     x: Tensor,
     weights: Tensor,
     plan: RoutingPlan,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
+    w1: Summary,
+    b1: Summary | None,
+    w2: Summary,
+    b2: Summary | None,
     activation: str,
     dropout_p: float,
 ) -> None:
@@ -143,39 +101,42 @@ def _check_ffn(
     check_weights(weights, plan)
     check_choice("activation", activation, ACTIVATIONS)
     check_number("dropout_p", dropout_p, 0, 1)
-    _check_layer("w1", w1, "b1", b1, "x", x, plan)
-    _check_layer("w2", w2, "b2", b2, "x", x, plan)
-    check_same("input width", "w1", w1.shape[2], "x", x.shape[1])
+    units, width = _check_layer("w1", w1, "b1", b1, "x", x, plan)
+    _, hidden = _check_layer("w2", w2, "b2", b2, "x", x, plan)
+    check_same("input width", "w1", width, "x", x.shape[1])
     if activation != "swiglu":
-        check_same("hidden size", "w1", w1.shape[1], "w2", w2.shape[2])
-    elif w1.shape[1] != 2 * w2.shape[2]:
+        check_same("hidden size", "w1", units, "w2", hidden)
+    elif units != 2 * hidden:
         raise ValueError(
-            "with swiglu, w1 must have twice the hidden size of w2, "
-            f"got {w1.shape[1]} and {w2.shape[2]}"
+            f"with swiglu, w1 must have twice the hidden size of w2, got {units} and {hidden}"
         )
 
 
 def _check_layer(
     name: str,
-    weight: Tensor,
+    weight: Summary,
     bias_name: str,
-    bias: Tensor | None,
+    bias: Summary | None,
     input_name: str,
     x: Tensor,
     plan: RoutingPlan,
-) -> None:
-    check_tensor(name, weight, "E, out, in")
-    check_same("number of experts", name, weight.shape[0], "plan", plan.counts.shape[0])
-    check_same("device", name, weight.device, input_name, x.device)
+) -> tuple[int, ...]:
+    """Returns the layer's [out, in]."""
+    shape, device = shape_and_device(name, weight, "out, in")
+    check_same("number of experts", name, shape[0], "plan", plan.counts.shape[0])
+    check_same("device", name, device, input_name, x.device)
     if bias is not None:
-        check_tensor(bias_name, bias, "E, out")
-        check_same("leading shape [E, out]", bias_name, bias.shape, name, weight.shape[:2])
-        check_same("device", bias_name, bias.device, input_name, x.device)
+        bias_shape, device = shape_and_device(bias_name, bias, "out")
+        check_same("leading shape [E, out]", bias_name, bias_shape, name, shape[:2])
+        check_same("device", bias_name, device, input_name, x.device)
+    return shape[1:]
 
 
-def _check_dtypes(input_name: str, x: Tensor, **parameters: Tensor | None) -> None:
+def _check_dtypes(
+    input_name: str, x: Tensor, names: tuple[str, ...], parameters: tuple[list[Tensor], ...]
+) -> None:
     """Apart from the other checks, since autocast decides what goes together."""
     dtype = x.dtype
-    for name, own in parameters.items():
-        if own is not None and own.dtype != dtype and autocast_dtype(own) != autocast_dtype(x):
-            check_same("dtype", name, own.dtype, input_name, dtype)
+    for i, own in enumerate(parameters):
+        if own and own[0].dtype != dtype and autocast_dtype(own[0]) != autocast_dtype(x):
+            check_same("dtype", names[i], own[0].dtype, input_name, dtype)

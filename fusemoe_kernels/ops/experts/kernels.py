@@ -3,6 +3,7 @@
 `dtype` is that of the result, and the narrowest that the products may round their operands to. In
 a backward operator it is `grad.dtype`. Under autocast each floating input may have a dtype of its
 own, which its gradient shares. `wanted` has a flag for each gradient; the others come back empty.
+Weights and biases are lists, as per_expert.py describes, and their gradients are stacked.
 """
 
 import torch
@@ -19,15 +20,15 @@ NARROW_WIDTH = 256  # up to this width of x, the backward pass recomputes the hi
 def grouped_product(
     backend: str,
     rows: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    weight: list[Tensor],
+    bias: list[Tensor],
     counts: Tensor,
     offsets: Tensor,
     choices: Tensor,
     dtype: torch.dtype,
 ) -> Tensor:
     """rows @ weight[e].T + bias[e] over each expert's rows. Unused rows are unread, and give 0."""
-    return rows.new_empty((rows.shape[0], weight.shape[1]), dtype=dtype)
+    return rows.new_empty((rows.shape[0], weight[0].shape[-2]), dtype=dtype)
 
 
 @kernel_op(EXPERTS)
@@ -35,15 +36,16 @@ def grouped_product_backward(
     backend: str,
     grad: Tensor,
     rows: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    weight: list[Tensor],
+    bias: list[Tensor],
     counts: Tensor,
     offsets: Tensor,
     choices: Tensor,
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of rows, weight and bias."""
-    return empty_gradients(wanted, rows, weight, bias)
+    (rows_grad,) = empty_gradients(wanted[:1], rows)
+    return rows_grad, *_layer_gradients(wanted[1:], counts, weight, bias)
 
 
 @kernel_op(EXPERTS)
@@ -51,10 +53,10 @@ def ffn_forward(
     backend: str,
     x: Tensor,
     weights: Tensor,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
+    w1: list[Tensor],
+    b1: list[Tensor],
+    w2: list[Tensor],
+    b2: list[Tensor],
     slots: Tensor,
     counts: Tensor,
     offsets: Tensor,
@@ -71,8 +73,8 @@ def ffn_forward(
     include b1, and their unused rows are 0.
     """
     return (
-        x.new_empty((x.shape[0], w2.shape[1]), dtype=dtype),
-        x.new_empty((choices.shape[0] if keep else 0, w1.shape[1]), dtype=dtype),
+        x.new_empty((x.shape[0], w2[0].shape[-2]), dtype=dtype),
+        x.new_empty((choices.shape[0] if keep else 0, w1[0].shape[-2]), dtype=dtype),
     )
 
 
@@ -82,10 +84,10 @@ def ffn_backward(
     grad: Tensor,
     x: Tensor,
     weights: Tensor,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
+    w1: list[Tensor],
+    b1: list[Tensor],
+    w2: list[Tensor],
+    b2: list[Tensor],
     slots: Tensor,
     counts: Tensor,
     offsets: Tensor,
@@ -97,4 +99,21 @@ def ffn_backward(
     wanted: list[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The gradients of x, weights, w1, b1, w2 and b2. Missing pre-activations are recomputed."""
-    return empty_gradients(wanted, x, weights, w1, b1, w2, b2)
+    x_grad, weights_grad = empty_gradients(wanted[:2], x, weights)
+    return (
+        x_grad,
+        weights_grad,
+        *_layer_gradients(wanted[2:4], counts, w1, b1),
+        *_layer_gradients(wanted[4:], counts, w2, b2),
+    )
+
+
+def _layer_gradients(
+    wanted: list[bool], counts: Tensor, weight: list[Tensor], bias: list[Tensor]
+) -> tuple[Tensor, Tensor]:
+    first, experts = weight[0], counts.shape[0]
+    outputs, inputs = first.shape[-2:]
+    return (
+        first.new_empty(experts, outputs, inputs) if wanted[0] else first.new_empty(0),
+        bias[0].new_empty(experts, outputs) if wanted[1] and bias else first.new_empty(0),
+    )

@@ -4,13 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusemoe_kernels.ops.experts.per_expert import PerExpert
 from fusemoe_kernels.ops.routing.plan import RoutingPlan
 from fusemoe_kernels.ops.routing.reference import combine, dispatch
 from fusemoe_kernels.runtime.autograd import autocast_dtype, no_autocast, sum_dtype
 from fusemoe_kernels.runtime.dropout import draw_seed, keep_mask, keep_scale
 
 
-def grouped_linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: RoutingPlan) -> Tensor:
+def grouped_linear(
+    rows: Tensor, weight: PerExpert, bias: PerExpert | None, plan: RoutingPlan
+) -> Tensor:
     """`fk.grouped_linear`, one expert at a time. Only the result is rounded to 16 bits."""
     return _linear(rows.to(sum_dtype(rows)), weight, bias, plan).to(autocast_dtype(rows))
 
@@ -19,10 +22,10 @@ def expert_ffn(
     x: Tensor,
     weights: Tensor,
     plan: RoutingPlan,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
+    w1: PerExpert,
+    b1: PerExpert | None,
+    w2: PerExpert,
+    b2: PerExpert | None,
     *,
     activation: str = "gelu",
     dropout_p: float = 0.0,
@@ -45,16 +48,16 @@ def activate(z: Tensor, activation: str) -> Tensor:
     return getattr(F, activation)(z)
 
 
-def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None, plan: RoutingPlan) -> Tensor:
+def _linear(rows: Tensor, weight: PerExpert, bias: PerExpert | None, plan: RoutingPlan) -> Tensor:
     numbers = torch.arange(rows.shape[0], device=rows.device)
     starts, ends = plan.offsets[:-1], plan.offsets[:-1] + plan.counts
-    biases = None if bias is None else bias.to(rows.dtype).unbind()
+    biases = None if bias is None else [own.to(rows.dtype) for own in bias]
     places, products = [], []
     with no_autocast(rows.device):
-        for expert, matrix in enumerate(weight.to(rows.dtype).unbind()):
+        for expert, matrix in enumerate([own.to(rows.dtype) for own in weight]):
             owned = (numbers >= starts[expert]) & (numbers < ends[expert])
             own = numbers[:0] if rows.is_meta else owned.nonzero()[:, 0]  # meta has no counts
             places.append(own)
             products.append(F.linear(rows[own], matrix, None if biases is None else biases[expert]))
-    out = rows.new_zeros(rows.shape[0], weight.shape[1])
+    out = rows.new_zeros(rows.shape[0], products[0].shape[1])
     return out.index_put((torch.cat(places),), torch.cat(products))

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusemoe_kernels.ops.experts.gpu.tables import expert_pointer
 from fusemoe_kernels.runtime.triton_launch import Card, card, float32_precision
 from fusemoe_kernels.runtime.triton_math import narrow, store
 
@@ -167,4 +168,4 @@ def store_tile(
 def load_bias(
     bias: tl.tensor, expert: tl.tensor, columns: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(bias + expert * WIDTH + columns, mask, 0.0).to(tl.float32)
+    return tl.load(expert_pointer(bias, expert, WIDTH) + columns, mask, 0.0).to(tl.float32)

@@ -26,6 +26,7 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
 )
 from fusemoe_kernels.ops.experts.gpu.parts import Gradients
 from fusemoe_kernels.ops.experts.gpu.product import multiply, split_product, sum_splits
+from fusemoe_kernels.ops.experts.gpu.tables import Biases, Weights
 from fusemoe_kernels.ops.experts.gpu.tiles import grouped_tile
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
 from fusemoe_kernels.runtime.triton_math import store
@@ -37,10 +38,10 @@ class Inputs(NamedTuple):
     grad: Tensor
     x: Tensor
     weights: Tensor
-    w1: Tensor
-    b1: Tensor | None
-    w2: Tensor
-    b2: Tensor | None
+    w1: Weights
+    b1: Biases
+    w2: Weights
+    b2: Biases
 
 
 def hidden_grad(

@@ -6,8 +6,11 @@
     backward, general   hidden_grad, weight_parts, product (x), sum_parts
 
 With few rows the general kernels take small tiles. A split_product goes before a product whose
-inner dimension is long, if that product alone would leave multiprocessors idle.
+inner dimension is long, if that product alone would leave multiprocessors idle. If the experts'
+tensors are not stacked, a first launch writes their addresses to a table.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +23,7 @@ from fusemoe_kernels.ops.experts.gpu.narrow_backward import narrow_backward
 from fusemoe_kernels.ops.experts.gpu.narrow_forward import narrow_forward
 from fusemoe_kernels.ops.experts.gpu.parts import Gradients, Spans, sum_choices, sum_parts
 from fusemoe_kernels.ops.experts.gpu.product import product
+from fusemoe_kernels.ops.experts.gpu.tables import for_kernels
 from fusemoe_kernels.ops.experts.gpu.tiles import narrow_tile, worth_casting
 from fusemoe_kernels.ops.experts.gpu.weight_grad import Layer, weight_parts
 from fusemoe_kernels.ops.routing.kernels import ROUTING
@@ -30,8 +34,8 @@ from fusemoe_kernels.runtime.dropout import keep_scale, keep_threshold
 
 def grouped_product(
     rows: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    weight_list: list[Tensor],
+    bias_list: list[Tensor],
     counts: Tensor,
     offsets: Tensor,
     choices: Tensor,
@@ -39,15 +43,15 @@ def grouped_product(
     out: Tensor,
 ) -> None:
     groups = Groups.of(counts, offsets, choices, 1, dtype)
-    rows, weight = _operands(groups, rows, weight)
+    rows, weight, bias = _operands(groups, rows, weight_list, bias_list)
     product(groups, rows, weight, bias, out, transposed=True)
 
 
 def grouped_product_backward(
     grad: Tensor,
     rows: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    weight_list: list[Tensor],
+    bias_list: list[Tensor],
     counts: Tensor,
     offsets: Tensor,
     choices: Tensor,
@@ -55,7 +59,7 @@ def grouped_product_backward(
     *outputs: Tensor,
 ) -> None:
     groups = Groups.of(counts, offsets, choices, 1, grad.dtype)
-    rows, weight = _operands(groups, rows, weight)
+    rows, weight, _ = _operands(groups, rows, weight_list, [])
     rows_grad, weight_grad, bias_grad = _wanted(outputs)
     if rows_grad is not None:
         product(groups, grad, weight, None, rows_grad, transposed=False)
@@ -69,10 +73,10 @@ def grouped_product_backward(
 def ffn_forward(
     x: Tensor,
     weights: Tensor,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
+    w1_list: list[Tensor],
+    b1_list: list[Tensor],
+    w2_list: list[Tensor],
+    b2_list: list[Tensor],
     slots: Tensor,
     counts: Tensor,
     offsets: Tensor,
@@ -87,7 +91,7 @@ def ffn_forward(
 ) -> None:
     groups = Groups.of(counts, offsets, choices, slots.shape[1], dtype)
     activation = Activation(activation_name, seed, keep_threshold(dropout_p), keep_scale(dropout_p))
-    x, w1, w2 = _operands(groups, x, w1, w2)
+    x, w1, b1, w2, b2 = _operands(groups, x, w1_list, b1_list, w2_list, b2_list)
     if not keep and (tile := narrow_tile("forward", groups, activation, x, w1, w2)):
         y = narrow_forward(groups, tile, x, w1, b1, w2, b2, activation)
     else:
@@ -115,10 +119,10 @@ def ffn_backward(
     grad: Tensor,
     x: Tensor,
     weights: Tensor,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
+    w1_list: list[Tensor],
+    b1_list: list[Tensor],
+    w2_list: list[Tensor],
+    b2_list: list[Tensor],
     slots: Tensor,
     counts: Tensor,
     offsets: Tensor,
@@ -132,7 +136,7 @@ def ffn_backward(
 ) -> None:
     groups = Groups.of(counts, offsets, choices, slots.shape[1], grad.dtype)
     activation = Activation(activation_name, seed, keep_threshold(dropout_p), keep_scale(dropout_p))
-    x, w1, w2 = _operands(groups, x, w1, w2)
+    x, w1, b1, w2, b2 = _operands(groups, x, w1_list, b1_list, w2_list, b2_list)
     inputs, grads = Inputs(grad, x, weights, w1, b1, w2, b2), Gradients(*_wanted(outputs))
 
     z_grad = None if grads.x is None else groups.new_rows(w1.shape[1])
@@ -168,11 +172,24 @@ def _general_backward(
     return parts._replace(w1=w1_parts, w2=w2_parts), Spans(span, bias_span, bias_span)
 
 
-def _operands(groups: Groups, *tensors: Tensor) -> tuple[Tensor, ...]:
-    """An input and its weights, cast here if that pays; otherwise kernels round as they read."""
-    if worth_casting(groups, tensors[1]):
-        return tuple(x if x.dtype == groups.dtype else x.to(groups.dtype) for x in tensors)
-    return tensors
+def _operands(groups: Groups, x: Tensor, *parameters: list[Tensor]) -> list[Any]:
+    """An input, and each layer's weight and bias. Unless a cast here pays, kernels round them."""
+    if worth_casting(groups, parameters[0][0]):
+        x, layers = x.to(groups.dtype), list(parameters)
+        layers[::2] = [_cast(weight, groups.dtype) for weight in layers[::2]]
+        return [x, *for_kernels(*layers)]
+    return [x, *for_kernels(*parameters)]
+
+
+def _cast(weight: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    first = weight[0]
+    if first.dtype == dtype:
+        return weight
+    if len(weight) == 1:
+        return [first.to(dtype)]
+    stack = first.new_empty((len(weight), *first.shape), dtype=dtype)
+    torch._foreach_copy_(stack.unbind(), weight)  # one launch for all
+    return [stack]
 
 
 def _wanted(gradients: tuple[Tensor, ...]) -> list[Tensor | None]:

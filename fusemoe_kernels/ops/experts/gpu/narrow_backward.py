@@ -24,6 +24,7 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
 )
 from fusemoe_kernels.ops.experts.gpu.hidden_grad import Inputs
 from fusemoe_kernels.ops.experts.gpu.parts import Gradients, Spans
+from fusemoe_kernels.ops.experts.gpu.tables import expert_pointer
 from fusemoe_kernels.ops.experts.gpu.tiles import Tile, stretch_span
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
 from fusemoe_kernels.runtime.triton_math import dot, narrow, store
@@ -127,8 +128,10 @@ def _narrow_backward_kernel(
         w1_grad, w2_grad = tl.zeros([BU, BD], tl.float32), tl.zeros([BU, BD], tl.float32)
         b1_grad = tl.zeros([BU], tl.float32)
         if count > 0:
-            up = load_tile(w1 + expert * UNITS * D, units, real, d, d_exist, D, DTYPE)
-            down = load_tile(w2 + expert * OUT * UNITS, o, o_exist, units, real, UNITS, DTYPE)
+            own_w1 = expert_pointer(w1, expert, UNITS * D)
+            own_w2 = expert_pointer(w2, expert, OUT * UNITS)
+            up = load_tile(own_w1, units, real, d, d_exist, D, DTYPE)
+            down = load_tile(own_w2, o, o_exist, units, real, UNITS, DTYPE)
             if b1 is not None:
                 bias = load_bias(b1, expert, units, real, UNITS)
             if seed is not None:

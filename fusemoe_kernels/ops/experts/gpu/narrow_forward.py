@@ -20,6 +20,7 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
     source_rows,
     store_tile,
 )
+from fusemoe_kernels.ops.experts.gpu.tables import Biases, Weights, expert_pointer
 from fusemoe_kernels.ops.experts.gpu.tiles import Tile
 from fusemoe_kernels.runtime.triton_launch import launch
 from fusemoe_kernels.runtime.triton_math import dot, narrow
@@ -29,10 +30,10 @@ def narrow_forward(
     groups: Groups,
     tile: Tile,
     x: Tensor,
-    w1: Tensor,
-    b1: Tensor | None,
-    w2: Tensor,
-    b2: Tensor | None,
+    w1: Weights,
+    b1: Biases,
+    w2: Weights,
+    b2: Biases,
     activation: Activation,
 ) -> Tensor:
     """The experts' outputs [rows, out]. Unused rows are left unwritten."""
@@ -98,14 +99,15 @@ def _narrow_forward_kernel(
         d, d_exist = block(0, D, BD)
         o, o_exist = block(0, OUT, BD)
         x_tile = load_tile(x, source_rows(choices, rows, used, K), used, d, d_exist, D, DTYPE)
+        own_w1, own_w2 = expert_pointer(w1, expert, Z * D), expert_pointer(w2, expert, OUT * UNITS)
         total = tl.zeros([BM, BD], tl.float32)
         if seed is not None:
             key = tl.load(seed)
         for start in range(0, UNITS, BU):
             units, real = block(start, UNITS, BU)
             columns, exist = unit_columns(start, UNITS, BU, HALVES)
-            up = load_tile(w1 + expert * Z * D, columns, exist, d, d_exist, D, DTYPE)
-            down = load_tile(w2 + expert * OUT * UNITS, o, o_exist, units, real, UNITS, DTYPE)
+            up = load_tile(own_w1, columns, exist, d, d_exist, D, DTYPE)
+            down = load_tile(own_w2, o, o_exist, units, real, UNITS, DTYPE)
             both = dot(x_tile, tl.trans(up), None, PRECISION)
             if b1 is not None:
                 both += load_bias(b1, expert, columns, exist, Z)[None, :]

@@ -22,6 +22,7 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
     source_rows,
     store_tile,
 )
+from fusemoe_kernels.ops.experts.gpu.tables import Biases, Weights, expert_pointer
 from fusemoe_kernels.ops.experts.gpu.tiles import Tile, grouped_tile, inner_splits
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
 from fusemoe_kernels.runtime.triton_math import dot
@@ -30,8 +31,8 @@ from fusemoe_kernels.runtime.triton_math import dot
 def product(
     groups: Groups,
     source: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    weight: Weights,
+    bias: Biases,
     out: Tensor,
     *,
     transposed: bool,
@@ -85,7 +86,7 @@ def split_product(
     groups: Groups,
     tile: Tile,
     source: Tensor,
-    weight: Tensor,
+    weight: Weights,
     choices: Tensor | None,
     transposed: bool,
 ) -> tuple[Tensor | None, int]:
@@ -136,7 +137,7 @@ def multiply(
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
     """source[rows, begin:end] @ weight[expert, begin:end, columns], rounding in registers."""
-    matrix = weight + expert * INNER * OUTER
+    matrix = expert_pointer(weight, expert, INNER * OUTER)
     total = tl.zeros([rows.shape[0], columns.shape[0]], tl.float32)
     for start in range(begin, end, BI):
         inner, inside = block(start, INNER, BI)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fusemoe_kernels.ops.experts.gpu.activations import Activation
 from fusemoe_kernels.ops.experts.gpu.groups import Groups
+from fusemoe_kernels.ops.experts.gpu.tables import Table, Weights
 from fusemoe_kernels.runtime.triton_launch import ceil_div, tile_size
 
 FEW_ROWS = 32  # an expert's share, up to which only the traffic of the weights counts
@@ -93,22 +94,22 @@ def has_few_rows(groups: Groups) -> bool:
     return groups.rows <= FEW_ROWS * groups.experts
 
 
-def is_small(groups: Groups, weight: Tensor) -> bool:
-    return groups.rows * weight.shape[1] * weight.shape[2] <= SMALL_PRODUCT
+def is_small(groups: Groups, weight: Weights) -> bool:
+    return groups.rows * weight.shape[-2] * weight.shape[-1] <= SMALL_PRODUCT
 
 
-def worth_casting(groups: Groups, weight: Tensor) -> bool:
+def worth_casting(groups: Groups, weight: Weights) -> bool:
     """Whether a 16-bit copy of float32 operands is read often enough to pay for itself."""
     return groups.rows > CAST_ROWS * groups.experts and not is_small(groups, weight)
 
 
-def grouped_tile(job: str, groups: Groups, *operands: Tensor) -> Tile:
+def grouped_tile(job: str, groups: Groups, *operands: Tensor | Table) -> Tile:
     tiles = (GROUPED_FEW_ROWS if has_few_rows(groups) else GROUPED)[job]
     return tiles.get(_kind(groups, operands), tiles["fast"])
 
 
 def narrow_tile(
-    job: str, groups: Groups, activation: Activation, x: Tensor, w1: Tensor, w2: Tensor
+    job: str, groups: Groups, activation: Activation, x: Tensor, w1: Weights, w2: Weights
 ) -> Tile | None:
     """The tile that keeps the hidden layer on chip, or None if grouped products do better."""
     if has_few_rows(groups) and w1.shape[1] > 2048:
@@ -153,7 +154,7 @@ def stretch_span(groups: Groups, programs: int) -> int:
     return max(2 * share // (2 * pieces - 1), 256)
 
 
-def _kind(groups: Groups, operands: tuple[Tensor, ...]) -> str:
+def _kind(groups: Groups, operands: tuple[Tensor | Table, ...]) -> str:
     if any(operand.shape[-1] * operand.element_size() % 16 for operand in operands):
         return "odd"
     if any(operand.dtype == torch.float32 for operand in operands):
