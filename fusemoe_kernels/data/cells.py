@@ -16,14 +16,14 @@ _PYTHON_NUMBERS = {float, int, bool}
 _USUAL_TYPES = (np.dtype(np.float64), np.dtype(np.float32), np.dtype(np.int64))
 
 
-def read_numbers(where: str, cells: Any, dtype: torch.dtype) -> Tensor:
+def read_numbers(where: str, cells: Any, dtype: torch.dtype, device: str | None = None) -> Tensor:
     """`cells` as a floating tensor, with NaN for what is missing or masked and durations in hours.
 
-    `where` names them in an error.
+    `where` names them in an error. A tensor moves to `device` first: not all have float64.
     """
     try:
         if isinstance(cells, Tensor):
-            return _from_tensor(cells).to(dtype)
+            return _from_tensor(cells if device is None else cells.to(device)).to(dtype)
         if type(cells) is np.ndarray and cells.dtype in _USUAL_TYPES:
             return torch.as_tensor(cells.copy(), dtype=dtype)  # it may be reversed or read-only
         return torch.as_tensor(np.array(_floats(cells), np.float64, order="C"), dtype=dtype)
@@ -60,7 +60,7 @@ def _floats(cells: Any) -> Any:
     if is_gap(cells):
         return math.nan
     if isinstance(cells, Tensor):
-        return _from_tensor(cells).detach().double().numpy(force=True)
+        return _from_tensor(cells.cpu()).double().numpy(force=True)
     if hasattr(cells, "__array__"):
         return _from_array(np.asanyarray(cells))
     if isinstance(cells, datetime.timedelta):

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from fusemoe_kernels.data.batching import Batch
 from fusemoe_kernels.demo.recipe import Recipe
 from fusemoe_kernels.nn.training import parameter_groups
+from fusemoe_kernels.ops.experts.kernels import EXPERTS
+from fusemoe_kernels.runtime.backend import explain_backend
 from fusemoe_kernels.runtime.checks import check_same
 from fusemoe_kernels.runtime.private import optional
 
@@ -79,6 +81,12 @@ class GraphedStep(TrainingStep):
     """The same step, replayed from a CUDA graph. Every batch must have the first one's shapes."""
 
     def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        backend, reason = explain_backend(EXPERTS, next(model.parameters()).device)
+        if backend == "reference":
+            raise ValueError(
+                "a CUDA graph needs the experts' kernels, since their reference waits for the "
+                f"device and cannot be captured: {reason}"
+            )
         super().__init__(model, recipe)
         self._graph, self._stream, self._calls = torch.cuda.CUDAGraph(), torch.cuda.Stream(), 0
 

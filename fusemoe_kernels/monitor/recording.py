@@ -171,7 +171,7 @@ def _shares(amounts: Tensor) -> list[float]:
 
 
 def _class_numbers(labels: Any, names: Sequence[str] | None) -> Tensor:
-    given = read_numbers("labels", labels, torch.float64).detach().cpu()
+    given = read_numbers("labels", labels, torch.float64, "cpu").detach()
     given = given[:, 0] if given.shape[1:] == (1,) else given
     if given.ndim != 1:
         raise ValueError(f"labels must have shape [samples], got {list(given.shape)}")

@@ -59,6 +59,12 @@ def test_a_step_that_no_longer_holds_the_parameters_says_so():
         first(*batches[0])
 
 
+def test_a_graph_of_the_reference_is_refused_before_any_step():
+    model = demo.build_model({"x": 1}, [], demo.Recipe())
+    with fk.use_backend("reference"), pytest.raises(ValueError, match="cannot be captured"):
+        demo.GraphedStep(model, demo.Recipe())
+
+
 @pytest.mark.gpu
 def test_a_graph_replays_the_eager_step():
     recipe = demo.Recipe(dropout=0.0, modality_dropout=0.0)
