@@ -4,28 +4,20 @@ DDP takes the names to leave alone from the outermost module only, which `expert
 see. So each DDP is told as it is built: it registers its module before it touches any parameter.
 """
 
-import functools
 from typing import Any, cast
 
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from fusemoe_kernels.distributed.centroids import share_centroids
 from fusemoe_kernels.distributed.experts import ShardedExperts, pools_holding
 from fusemoe_kernels.distributed.meshes import copy_from_first, ranks_of
 
 
-@functools.cache
-def watch_ddp() -> None:
-    register_module_module_registration_hook(_adopt)
-
-
-def _adopt(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
-    if not isinstance(ddp, DistributedDataParallel) or name != "module" or model is None:
+def tell_ddp(ddp: nn.Module, name: str, model: nn.Module) -> None:
+    if not isinstance(ddp, DistributedDataParallel) or name != "module":
         return
     pools = pools_holding(model.parameters())
     if not pools:
@@ -57,7 +49,6 @@ def _adopt(ddp: nn.Module, name: str, model: nn.Module | None) -> None:
 
     named = model.named_parameters(remove_duplicate=False)
     ddp.parameters_to_ignore.update(name for name, parameter in named if parameter in sharded)
-    share_centroids(model, ddp.process_group)
 
 
 def _owners(pool: ShardedExperts, ddp_ranks: list[int]) -> list[int]:

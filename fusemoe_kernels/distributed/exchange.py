@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives as collectives
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from fusemoe_kernels.distributed.collectives import all_to_all
+from fusemoe_kernels.distributed.meshes import Hosts
 from fusemoe_kernels.ops.routing.plan import RoutingPlan
 from fusemoe_kernels.ops.routing.trust import trust
 
@@ -24,10 +25,10 @@ class Exchange(NamedTuple):
     owners: Tensor  # [received rows, 1]: row -> which of this rank's experts, or -1 if unused
 
     def send(self, rows: Tensor) -> Tensor:
-        return _all_to_all(rows, self.received, self.sent, self.mesh)
+        return all_to_all(rows, self.received, self.sent, self.mesh)
 
     def send_back(self, rows: Tensor) -> Tensor:
-        return _all_to_all(rows, self.sent, self.received, self.mesh)
+        return all_to_all(rows, self.sent, self.received, self.mesh)
 
 
 def expert_shares(num_experts: int, ranks: int) -> list[int]:
@@ -64,20 +65,14 @@ def exact_exchange(plan: RoutingPlan, mesh: DeviceMesh) -> Exchange:
 
 
 @torch.compiler.disable(reason="ranks agree on a capacity; give expert_parallel its max_tokens")
-def largest_capacity(capacity: int, hosts: DeviceMesh) -> int:
+def largest_capacity(capacity: int, hosts: Hosts) -> int:
     """Settled among the hosts alone, so that no host waits for its device."""
     largest = torch.tensor(capacity, device="cpu")
-    dist.all_reduce(largest, dist.ReduceOp.MAX, hosts.get_group())
+    hosts.get_group().allreduce(largest, dist.ReduceOp.MAX).wait()
     return int(largest)
 
 
 def _incoming_counts(plan: RoutingPlan, shares: list[int], mesh: DeviceMesh) -> Tensor:
     """The length of each run that this rank receives, as [W, e]."""
     ranks, own = len(shares), shares[mesh.get_local_rank()]
-    return _all_to_all(plan.counts, [own] * ranks, shares, mesh).view(ranks, own)
-
-
-def _all_to_all(rows: Tensor, received: list[int], sent: list[int], mesh: DeviceMesh) -> Tensor:
-    # The kernels read raw memory, so they need the result itself and not its lazy wrapper.
-    pending = collectives.all_to_all_single(rows.contiguous(), received, sent, mesh)
-    return collectives.wait_tensor(pending)
+    return all_to_all(plan.counts, [own] * ranks, shares, mesh).view(ranks, own)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from fusemoe_kernels.distributed.collectives import sum_over
 from fusemoe_kernels.distributed.exchange import (
     Exchange,
     exact_exchange,
@@ -16,7 +17,7 @@ from fusemoe_kernels.distributed.exchange import (
     fixed_exchange,
     largest_capacity,
 )
-from fusemoe_kernels.distributed.meshes import ranks_of, sum_over
+from fusemoe_kernels.distributed.meshes import Hosts, ranks_of
 from fusemoe_kernels.nn.common import check_features, init_linear
 from fusemoe_kernels.nn.experts import Experts
 from fusemoe_kernels.ops.experts.functions import expert_ffn
@@ -38,9 +39,8 @@ class ShardedExperts(Experts):
 
     mesh: DeviceMesh
     copies: DeviceMesh | None = None  # under DDP, the ranks that own the same experts as this one
-    hosts: DeviceMesh | None = None  # where ranks agree on a capacity, at each call
+    hosts: Hosts | None = None  # where ranks agree on a capacity, at each call
     fixed_capacity: int | None = None  # or the one that follows from max_tokens
-    kmeans_gates: tuple[Any, ...] = ()  # those sharded with it, which must span the same ranks
     in_step = False  # whether something is known to average the other parameters' gradients
 
     def __init__(self) -> None:

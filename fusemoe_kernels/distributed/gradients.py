@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fusemoe_kernels.runtime.checks import check_number, check_positive
+from fusemoe_kernels.runtime.checks import check_number, check_positive, to_python
 
 
 @torch.no_grad()
@@ -23,6 +23,7 @@ def clip_grad_norm_(
 
     All ranks must call it together, and each gets the same norm, from before the clipping.
     """
+    max_norm, norm_type = to_python(max_norm), to_python(norm_type)
     if max_norm != math.inf:
         check_number("max_norm", max_norm, 0)
     if float(norm_type) != math.inf:

@@ -1,15 +1,18 @@
 """Sets of ranks. They are kept as device meshes, which can be copied, unlike process groups."""
 
+import weakref
 from collections.abc import Iterable
-from typing import cast
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives as collectives
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 Group = dist.ProcessGroup | DeviceMesh | None
+
+_gloo_twins: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
 
 def as_mesh(group: Group, layer: nn.Module) -> DeviceMesh:
@@ -36,21 +39,24 @@ def as_mesh(group: Group, layer: nn.Module) -> DeviceMesh:
     return DeviceMesh.from_group(group, device, mesh_dim_names=("experts",))
 
 
-def host_mesh(mesh: DeviceMesh) -> DeviceMesh:
-    """The same ranks, for CPU tensors."""
-    group = mesh.get_group()
-    if "cpu:" not in _backends(group):
-        twin = dist.new_group(ranks_of(mesh), backend="gloo", use_local_synchronization=True)
-        group = cast(dist.ProcessGroup, twin)
-    return DeviceMesh.from_group(group, "cpu")
+@dataclass(frozen=True)
+class Hosts:
+    """The ranks of a mesh, for CPU tensors."""
+
+    mesh: DeviceMesh
+
+    def get_group(self) -> Any:
+        """The first call is one that all these ranks make together."""
+        group = self.mesh.get_group()
+        if group not in _gloo_twins and "cpu:" not in _backends(group):
+            # `new_group` would name it after the groups made so far, which differ between ranks.
+            store = dist.PrefixStore("fusemoe_kernels/hosts", group.get_group_store())
+            _gloo_twins[group] = dist.ProcessGroupGloo(store, group.rank(), group.size())
+        return _gloo_twins.get(group, group)
 
 
 def ranks_of(mesh: DeviceMesh) -> list[int]:
     return sorted(mesh.mesh.flatten().tolist())
-
-
-def sum_over(mesh: DeviceMesh, tensor: Tensor) -> Tensor:
-    return collectives.wait_tensor(collectives.all_reduce(tensor.contiguous(), "sum", mesh))
 
 
 @torch.no_grad()

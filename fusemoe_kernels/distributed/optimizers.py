@@ -4,7 +4,6 @@ Set-ups that would train wrongly in silence are refused. And since foreach and f
 mix of sharded and plain parameters, each parameter group is split for the length of the step.
 """
 
-import functools
 import weakref
 from typing import Any, cast
 
@@ -12,15 +11,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fusemoe_kernels.distributed.experts import ShardedExperts, pools_holding
 from fusemoe_kernels.distributed.gradients import split_by_mesh
 from fusemoe_kernels.distributed.meshes import ranks_of
+from fusemoe_kernels.nn.listeners import Sequel
 
 Groups = list[dict[str, Any]]
 
@@ -31,13 +27,7 @@ _whole_groups: weakref.WeakKeyDictionary[Optimizer, list[tuple[dict[str, Any], G
 _whole_groups = weakref.WeakKeyDictionary()
 
 
-@functools.cache
-def watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_join_groups)
-
-
-def _before_step(optimizer: Optimizer, *_: object) -> None:
+def prepare_step(optimizer: Optimizer) -> Sequel | None:
     _join_groups(optimizer)  # the last step may have raised
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if replaced and any(parameter in replaced for parameter in parameters):
@@ -49,8 +39,10 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
     for pool in pools:
         if not pool.in_step:
             _check_in_step(pool, parameters)
-    if pools:
-        _split_groups(optimizer)
+    if not pools:
+        return None
+    _split_groups(optimizer)
+    return _join_groups
 
 
 def _check_in_step(pool: ShardedExperts, parameters: list[Any]) -> None:
@@ -62,12 +54,6 @@ def _check_in_step(pool: ShardedExperts, parameters: list[Any]) -> None:
                 f"the experts' gradients are averaged over ranks {ranks_of(mesh)}, but others over "
                 f'{ranks_of(other)}. With FSDP, call fully_shard(layer.experts, mesh=mesh["dp"]) '
                 "for each pool, and then fully_shard(model) over all ranks"
-            )
-    for gate in pool.kmeans_gates:
-        if (ranks := ranks_of(gate.sum_over_ranks.mesh)) != ranks_of(mesh):
-            raise RuntimeError(
-                f"the experts' gradients are averaged over ranks {ranks_of(mesh)}, but a k-means "
-                f"gate follows the tokens of {ranks}: call fk.distributed.share_centroids(model)"
             )
     trained = [p for p in parameters if p.grad is not None and not isinstance(p, DTensor)]
     sums = _gather(mesh, [parameter.grad for parameter in trained])
@@ -99,7 +85,7 @@ def _split_groups(optimizer: Optimizer) -> None:
     optimizer.param_groups[:] = [part for _, parts in pairs for part in parts]
 
 
-def _join_groups(optimizer: Optimizer, *_: object) -> None:
+def _join_groups(optimizer: Optimizer) -> None:
     if (pairs := _whole_groups.pop(optimizer, None)) is None:
         return
     for group, parts in pairs:

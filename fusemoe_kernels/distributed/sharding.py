@@ -8,21 +8,24 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from fusemoe_kernels.distributed.centroids import kmeans_gates, share_centroids
-from fusemoe_kernels.distributed.ddp import watch_ddp
+from fusemoe_kernels.distributed.ddp import tell_ddp
 from fusemoe_kernels.distributed.exchange import expert_shares
 from fusemoe_kernels.distributed.experts import ShardedExperts, live_pools
-from fusemoe_kernels.distributed.meshes import Group, as_mesh, copy_from_first, host_mesh, ranks_of
-from fusemoe_kernels.distributed.optimizers import replaced, watch_optimizers
+from fusemoe_kernels.distributed.meshes import Group, Hosts, as_mesh, copy_from_first, ranks_of
+from fusemoe_kernels.distributed.optimizers import prepare_step, replaced
+from fusemoe_kernels.distributed.wrappers import adapt_averaged_model, refuse_adapters
 from fusemoe_kernels.nn.experts import Experts
 from fusemoe_kernels.nn.fusion import DenseFusion
+from fusemoe_kernels.nn.listeners import on_step, on_wrap
+from fusemoe_kernels.nn.names import SavesNames
 from fusemoe_kernels.nn.routed import RoutedLayer
 from fusemoe_kernels.ops.routing.plan import expert_capacity
-from fusemoe_kernels.runtime.checks import check_int
+from fusemoe_kernels.runtime.checks import check_int, python_arguments
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
 
+@python_arguments
 def expert_parallel(layer: Layer, group: Group = None, *, max_tokens: int | None = None) -> Layer:
     """Shard the experts of a layer, or of all layers in a model, in place. Returns the layer.
 
@@ -47,18 +50,17 @@ def expert_parallel(layer: Layer, group: Group = None, *, max_tokens: int | None
     if max_tokens is not None and not limited:
         raise ValueError(f"max_tokens={max_tokens} needs a layer with a capacity_factor, got none")
 
-    watch_ddp()
-    watch_optimizers()
+    for listener in (tell_ddp, adapt_averaged_model, refuse_adapters):
+        on_wrap(listener)
+    on_step(prepare_step)
     sharded = [_shard(pool, mesh) for pool in pools]
     tensors = (*layer.parameters(), *layer.buffers())
     copy_from_first(mesh, [tensor for tensor in tensors if not isinstance(tensor, DTensor)])
-    share_centroids(layer, mesh)
-    hosts = host_mesh(mesh) if limited and max_tokens is None else None
     for pool in sharded:
-        pool.kmeans_gates += kmeans_gates(layer)
         users = [own for own in limited if own.experts is pool]
         if users and max_tokens is None:
-            pool.hosts = hosts
+            pool.hosts = Hosts(mesh)
+            pool.hosts.get_group()
         elif users and max_tokens is not None:
             needs = [_capacity(own, max_tokens) for own in users]
             pool.fixed_capacity = max(pool.fixed_capacity or 0, *cast(list[int], needs))
@@ -97,12 +99,17 @@ def _check_alike(layer: nn.Module, max_tokens: int | None, mesh: DeviceMesh) -> 
     """Ranks that differ would later hang or exchange garbage, so all of them raise here."""
     tensors = (*layer.named_parameters(), *layer.named_buffers())
     own = [f"max_tokens={max_tokens}"]
-    own += [f"{name} {list(tensor.shape)} {tensor.dtype}" for name, tensor in tensors]
     own += [
-        f"{name or 'layer'} with top_k={module.top_k}, capacity_factor={module.capacity_factor}"
-        for name, module in layer.named_modules()
-        if isinstance(module, RoutedLayer)
+        f"{name} {list(tensor.shape)} {tensor.dtype}" + " frozen" * (not tensor.requires_grad)
+        for name, tensor in tensors
     ]
+    for name, module in layer.named_modules(prefix="layer"):
+        if isinstance(module, RoutedLayer):
+            own += [f"{name} with top_k={module.top_k}, capacity_factor={module.capacity_factor}"]
+        if isinstance(module, Experts):
+            own += [f"{name} with activation={module.activation!r}"]
+        if isinstance(module, SavesNames):
+            own += [f"{name} with {module.stacked_names()}"]
     every: list[list[str]] = [[] for _ in range(mesh.size())]
     dist.all_gather_object(every, own, mesh.get_group())
     for other in every:

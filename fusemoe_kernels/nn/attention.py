@@ -1,10 +1,12 @@
 """The mTAND layer: from an irregular series to features on a regular grid of times."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import is_stock
+from fusemoe_kernels.nn.common import is_stock, refuse_per_sample_gradients
 from fusemoe_kernels.ops.attention.embedding import embed_series
 from fusemoe_kernels.ops.attention.encoder import Weights, can_encode, encode_series
 from fusemoe_kernels.ops.attention.functions import check_mask, mtand_attention
@@ -18,6 +20,7 @@ from fusemoe_kernels.runtime.checks import (
     check_same,
     check_same_device,
     check_tensor,
+    python_arguments,
 )
 from fusemoe_kernels.runtime.plain import once_per_signature
 
@@ -34,12 +37,14 @@ class MultiTimeAttention(nn.Module):
         embed_time: the number of time features: one affine in time, the others sines.
         num_heads: must divide `embed_time`.
         num_queries: the default queries are this many evenly spaced times over `time_range`.
-        time_range: the times, in your own unit, that are mapped to 0 and 1.
+        time_range: the times, in your own unit, that are mapped to 0 and 1. Times in a dtype that
+            is too coarse for it are refused.
         counts: also feed each channel's presence and log count to the output projection, since
             an average cannot tell "never measured" from "typical".
         dropout: the probability of dropping an attention weight in training.
     """
 
+    @python_arguments
     def __init__(
         self,
         channels: int,
@@ -106,7 +111,8 @@ class MultiTimeAttention(nn.Module):
         values, and the times of wholly masked steps, may hold anything. `query_times`, [Lq] or
         [B, Lq] in the unit of `times`, replaces the even grid.
         """
-        _check_series(values, times, mask, query_times, self.key_weight, self.channels)
+        refuse_per_sample_gradients(self)
+        _check_series(values, times, mask, query_times, *self._sizes())
         dtype = autocast_dtype(self.key_weight)
         if values.dtype != dtype:
             check_same("dtype", "values", autocast_dtype(values), "the layer", dtype)
@@ -148,7 +154,7 @@ class MultiTimeAttention(nn.Module):
         check_tensor("times", times, "B, Lk", FLOATS + INTEGERS)
         values = times.new_zeros((), dtype=autocast_dtype(self.key_weight))
         values = values.expand(*times.shape, self.channels)
-        _check_series(values, times, mask, query_times, self.key_weight, self.channels)
+        _check_series(values, times, mask, query_times, *self._sizes())
         key, query, _ = self._embed(values, times, boolean_mask(mask), query_times)
         query, key = self._split_heads(query), self._split_heads(F.linear(key, self.key_weight))
         scores = (query @ key.mT).to(sum_dtype(query)) * query.shape[3] ** -0.5
@@ -162,6 +168,10 @@ class MultiTimeAttention(nn.Module):
             f"num_heads={self.num_heads}, num_queries={self.num_queries}, "
             f"time_range={self.time_range}, counts={self.counts}, dropout={self.dropout}"
         )
+
+    def _sizes(self) -> tuple[Any, ...]:
+        """What the inputs are checked against."""
+        return self.channels, self.time_range, self.key_weight, self.frequencies, self.phases
 
     def _embed(
         self, values: Tensor, times: Tensor, mask: Tensor | None, query_times: Tensor | None
@@ -226,8 +236,9 @@ def _check_series(
     times: Tensor,
     mask: Tensor | None,
     query_times: Tensor | None,
-    weight: Tensor,
     channels: int,
+    time_range: tuple[float, float],
+    *weights: Tensor,
 ) -> None:
     check_tensor("values", values, "B, Lk, C")
     check_same("channels", "values", values.shape[2], "the layer", channels)
@@ -242,7 +253,27 @@ def _check_series(
                 f"got {list(query_times.shape)}"
             )
     check_same_device(times=times, values=values, mask=mask, query_times=query_times)
-    check_same("device", "times", times.device, "the layer", weight.device)
+    check_same("device", "times", times.device, "the layer", weights[0].device)
+    _check_resolution("times", times, time_range)
+    if query_times is not None:
+        _check_resolution("query_times", query_times, time_range)
+
+
+def _check_resolution(name: str, times: Tensor, time_range: tuple[float, float]) -> None:
+    """Far from 0, a float's steps may be so long that the times of a short range run together."""
+    if not times.is_floating_point():
+        return
+    (start, end), limits = time_range, torch.finfo(times.dtype)
+    farthest = max(abs(start), abs(end))
+    # 16 bits resolve about 1 / 128 of a range that starts at 0, and may lose one more bit.
+    coarsest = 1 / 64 if limits.bits == 16 else 1e-4
+    too_coarse = farthest > limits.max or farthest * limits.eps > coarsest * (end - start)
+    if too_coarse and times.shape[-1] > 0:
+        raise ValueError(
+            f"{name} of dtype {times.dtype} cannot resolve time_range={time_range}. Pass float64 "
+            "or int64 times, or subtract the start first and let the range begin at 0. FSDP2 casts "
+            "inputs unless its MixedPrecisionPolicy has cast_forward_inputs=False"
+        )
 
 
 def _check_time_range(time_range: tuple[float, float]) -> None:

@@ -10,7 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import Device, init_linear, is_stock, new_parameter, regroup
+from fusemoe_kernels.nn.common import (
+    Device,
+    dtype_of,
+    init_linear,
+    is_stock,
+    new_parameter,
+    regroup,
+)
 from fusemoe_kernels.nn.dropout import Dropout
 from fusemoe_kernels.nn.multimodal import MultimodalMoE
 from fusemoe_kernels.nn.routed import Routing
@@ -35,9 +42,8 @@ class StaticEncoder(nn.Module):
         known = torch.ones_like(values, dtype=torch.bool) if mask is None else mask.bool()
         if known.ndim == 1 or known.shape[1] != self.channels:
             known = (known[:, None] if known.ndim == 1 else known).expand_as(values)
-        output = self.output
         features = torch.cat([torch.where(known, values, 0), known], 1)
-        return output(features.to(output.weight.dtype)).unsqueeze(1)
+        return self.output(features.to(dtype_of(self.output))).unsqueeze(1)
 
 
 @once_per_signature

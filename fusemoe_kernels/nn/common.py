@@ -1,6 +1,7 @@
 """Small pieces that several layers need."""
 
 import contextlib
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -28,6 +29,14 @@ def init_linear(weight: Tensor, bias: Tensor | None = None) -> None:
         nn.init.uniform_(bias, -bound, bound)
 
 
+def dtype_of(module: nn.Module) -> torch.dtype:
+    """That of its first floating-point parameter. Modules quantised to integers take float32."""
+    for parameter in module.parameters():
+        if parameter.is_floating_point():
+            return parameter.dtype
+    return torch.float32
+
+
 def regroup(x: Tensor, *shape: int) -> Tensor:
     """`reshape`. Merging some of many axes gives torch 2.11 strides that it cannot export."""
     return x.flatten().view(shape) if exporting() else x.reshape(shape)
@@ -53,6 +62,22 @@ def is_stock(module: nn.Module, kind: type) -> bool:
         if weight is not None and type(weight) not in (nn.Parameter, Tensor):
             return False
     return True
+
+
+def refuse_per_sample_gradients(layer: nn.Module, exempt: nn.Module | None = None) -> None:
+    """Opacus takes axis 0 of each module's one input for the sample. Here that would be wrong."""
+    if torch.compiler.is_compiling() or "opacus" not in sys.modules or not torch.is_grad_enabled():
+        return
+    free = set() if exempt is None else set(map(id, exempt.parameters()))
+    for weight in layer.parameters() if layer.training else ():
+        expanded = type(weight).__name__ == "ExpandedWeight"
+        watched = expanded or ("grad_sample" in vars(weight) and weight.requires_grad)
+        if watched and id(weight) not in free:
+            raise NotImplementedError(
+                f"Opacus cannot take per-sample gradients in {type(layer).__name__}, which "
+                "regroups the samples' tokens. Freeze it with requires_grad_(False) before "
+                "make_private, or clip and sum the gradients of one sample at a time"
+            )
 
 
 def recomputing() -> bool:

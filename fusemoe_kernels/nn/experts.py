@@ -11,6 +11,7 @@ from fusemoe_kernels.nn.common import (
     check_features,
     init_linear,
     new_parameter,
+    refuse_per_sample_gradients,
     zero_masked,
 )
 from fusemoe_kernels.nn.dropout import dropout
@@ -19,7 +20,13 @@ from fusemoe_kernels.ops.experts.reference import activate
 from fusemoe_kernels.ops.routing.functions import combine, dispatch
 from fusemoe_kernels.ops.routing.plan import RoutingPlan, check_plan, check_tokens
 from fusemoe_kernels.ops.routing.trust import check_contents
-from fusemoe_kernels.runtime.checks import check_choice, check_int, check_number, check_same
+from fusemoe_kernels.runtime.checks import (
+    check_choice,
+    check_int,
+    check_number,
+    check_same,
+    python_arguments,
+)
 
 
 class _Perceptrons(nn.Module):
@@ -27,6 +34,7 @@ class _Perceptrons(nn.Module):
 
     shares_first_layer = False
 
+    @python_arguments
     def __init__(
         self,
         width: int,
@@ -79,6 +87,7 @@ class Experts(_Perceptrons):
     """
 
     def forward(self, x: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
+        refuse_per_sample_gradients(self)
         return expert_ffn(
             x,
             weights,
@@ -98,6 +107,7 @@ class SharedLayerExperts(_Perceptrons):
     shares_first_layer = True
 
     def forward(self, x: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
+        refuse_per_sample_gradients(self)
         check_tokens("x", x, plan)
         check_features("x", x, self.width)
         x = zero_masked(x, (plan.slots >= 0).any(1))
@@ -127,6 +137,7 @@ class ExpertList(nn.ModuleList):
         self, x: Tensor, weights: Tensor, plan: RoutingPlan, capacity: int | None = None
     ) -> Tensor:
         """`capacity` says that the plan is padded to it."""
+        refuse_per_sample_gradients(self)
         check_plan(plan)
         check_contents(plan)
         check_same("number of experts", "plan", plan.counts.shape[0], "the list", len(self))

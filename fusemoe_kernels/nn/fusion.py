@@ -15,23 +15,27 @@ from fusemoe_kernels.nn.common import (
     check_named,
     check_token_mask,
     distinct_names,
+    refuse_per_sample_gradients,
     zero_masked,
 )
 from fusemoe_kernels.nn.gate_calls import call_gate
+from fusemoe_kernels.nn.kmeans_gate import GatedLayer
+from fusemoe_kernels.nn.names import SavesNames
 from fusemoe_kernels.nn.observation import Observation, observers, report
 from fusemoe_kernels.nn.parts import build_experts, build_gate
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.ops.routing.functions import route
-from fusemoe_kernels.runtime.checks import check_int, check_number, check_same
+from fusemoe_kernels.runtime.checks import check_int, check_number, check_same, python_arguments
 
 
-class DenseFusion(nn.Module):
+class DenseFusion(GatedLayer, SavesNames):
     """Fuses modalities into one vector: each has its own expert, and all are mixed.
 
     The gate reads the concatenated features. Its weights are a softmax over the modalities that
     are present. The options are those of `MoE`.
     """
 
+    @python_arguments
     def __init__(
         self,
         modalities: Iterable[str],
@@ -80,6 +84,10 @@ class DenseFusion(nn.Module):
             bias=bias,
             **placement,
         )
+        self._tie_gates_to_experts()
+
+    def stacked_names(self) -> dict[str, list[str]]:
+        return {"modalities": list(self.modalities)}
 
     def forward(
         self, inputs: Mapping[str, Tensor], present: Mapping[str, Tensor] | None = None
@@ -88,6 +96,7 @@ class DenseFusion(nn.Module):
 
         A name left out of `inputs` is missing throughout. With no modality the output is 0.
         """
+        refuse_per_sample_gradients(self)
         x, kept = self._stack(inputs, {} if present is None else present)
         shape, count = x.shape[1:-1], len(self.modalities)
         x, kept = (

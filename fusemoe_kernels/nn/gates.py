@@ -14,6 +14,7 @@ from fusemoe_kernels.nn.common import (
     check_features,
     check_token_mask,
     new_parameter,
+    refuse_per_sample_gradients,
     zero_masked,
 )
 from fusemoe_kernels.ops.gate.functions import topk_gate
@@ -24,6 +25,7 @@ from fusemoe_kernels.runtime.checks import (
     check_int,
     check_number,
     check_positive,
+    python_arguments,
 )
 
 MIN_NOISE_SCALE = 0.01
@@ -44,6 +46,7 @@ class TopKGate(nn.Module):
     gate holds G routers and takes x [G, ..., width], one slice for each.
     """
 
+    @python_arguments
     def __init__(
         self,
         width: int,
@@ -84,6 +87,7 @@ class TopKGate(nn.Module):
         self, x: Tensor, token_mask: Tensor | None = None, *, return_noise: bool = False
     ) -> Any:
         """The Gating of x [..., width]; with `return_noise`, also the Noise or None."""
+        refuse_per_sample_gradients(self)
         self._check_tokens(x, token_mask)
         noise = self._draw_noise(x, token_mask) if self.noisy and self.training else None
         gating = self.select(x, None if noise is None else noise.values, token_mask)
@@ -158,6 +162,7 @@ class Gate(TopKGate):
     `kind` is "laplace", "laplace_l1", "gaussian" or "softmax", as in `fk.topk_gate`.
     """
 
+    @python_arguments
     def __init__(
         self,
         width: int,

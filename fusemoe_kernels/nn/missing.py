@@ -15,20 +15,29 @@ from fusemoe_kernels.nn.common import (
     check_stacked,
     distinct_names,
     new_parameter,
+    refuse_per_sample_gradients,
 )
+from fusemoe_kernels.nn.names import SavesNames
 from fusemoe_kernels.ops.tokens.functions import stack_tokens
 from fusemoe_kernels.ops.tokens.reference import fill_missing, presence
 from fusemoe_kernels.runtime.autograd import sum_dtype
-from fusemoe_kernels.runtime.checks import check_int, check_number, check_same, check_tensor
+from fusemoe_kernels.runtime.checks import (
+    check_int,
+    check_number,
+    check_same,
+    check_tensor,
+    python_arguments,
+)
 
 
-class MissingModalities(nn.Module):
+class MissingModalities(SavesNames):
     """Puts a learned embedding in place of each modality that a sample lacks.
 
     In training, `dropout` is the probability of treating a present modality as missing; a sample
     always keeps one. The auxiliary loss is `penalty` times the embeddings' mean squared length.
     """
 
+    @python_arguments
     def __init__(
         self,
         modalities: Iterable[str],
@@ -51,6 +60,9 @@ class MissingModalities(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.embeddings, std=0.02)
 
+    def stacked_names(self) -> dict[str, list[str]]:
+        return {"modalities": list(self.modalities)}
+
     def forward(
         self, encodings: Named | Tensor, present: Named | Tensor | None = None
     ) -> tuple[Any, Tensor]:
@@ -60,6 +72,7 @@ class MissingModalities(nn.Module):
         modality that came. One left out of `present` is there throughout. Modalities of one shape
         may come stacked as [M, ..., width], with a `present` that broadcasts to [M, ...].
         """
+        refuse_per_sample_gradients(self)
         kept = self._presence(encodings, present)
         if self.training and self.dropout > 0:
             kept = self._drop(kept)

@@ -1,5 +1,6 @@
 """The FuseMoE model."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
@@ -14,17 +15,26 @@ from fusemoe_kernels.nn.common import (
     Device,
     check_modalities,
     distinct_names,
+    dtype_of,
     is_stock,
     named_modules,
+    refuse_per_sample_gradients,
 )
 from fusemoe_kernels.nn.dropout import Dropout
 from fusemoe_kernels.nn.missing import MissingModalities
 from fusemoe_kernels.nn.multimodal import MultimodalMoE
+from fusemoe_kernels.nn.names import KEY, SavesNames
 from fusemoe_kernels.nn.parts import GateArgument
 from fusemoe_kernels.nn.routed import Routing
 from fusemoe_kernels.ops.tokens.functions import pool_tokens
 from fusemoe_kernels.ops.tokens.reference import by_time, presence
-from fusemoe_kernels.runtime.checks import check_choice, check_int, check_number, check_same
+from fusemoe_kernels.runtime.checks import (
+    check_choice,
+    check_int,
+    check_number,
+    check_same,
+    python_arguments,
+)
 from fusemoe_kernels.runtime.plain import once_per_signature
 
 Inputs = Mapping[str, Sequence[Any]]
@@ -33,7 +43,7 @@ MIXERS = ("cross", "time", "attention")
 POOLINGS = ("mean", "last", "max")
 
 
-class FuseMoE(nn.Module):
+class FuseMoE(SavesNames):
     """A model of irregular, incomplete modalities, given as {name: number of channels}.
 
     Each modality is encoded onto `num_queries` times, or replaced by a learned embedding where it
@@ -54,6 +64,7 @@ class FuseMoE(nn.Module):
     `experts` is shared by all blocks.
     """
 
+    @python_arguments
     def __init__(
         self,
         modalities: Mapping[str, int],
@@ -179,6 +190,9 @@ class FuseMoE(nn.Module):
         self.dropout = Dropout(dropout)
         self.head = nn.Linear(self.num_features, num_outputs, **placement)
 
+    def stacked_names(self) -> dict[str, list[str]]:
+        return {"modalities": list(self.modalities), "pooling": list(self.pooling)}
+
     def forward(
         self, inputs: Inputs, *, routing: Sequence[Routing] | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -220,8 +234,20 @@ class FuseMoE(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.modalities}, static={self.static}, pooling={'+'.join(self.pooling)!r}"
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if prefix + KEY not in state:
+            # Format 1 lists the encoders first and in order, unless the file sorted its keys.
+            paths = [key[len(prefix) :].split(".") for key in state if key.startswith(prefix)]
+            parts = [path[1] if path[0] == "encoders" else "." + path[0] for path in paths]
+            runs = [part for part, _ in itertools.groupby(parts)]
+            saved, after = runs[: len(self.modalities)], runs[len(self.modalities) :]
+            if sorted(saved) == sorted(self.modalities) and after[:1] == [".missing"]:
+                self._check_names({"modalities": saved})
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def _tokens(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """What the first block gets, [M, Lq, B, width], and the penalty on missing modalities."""
+        refuse_per_sample_gradients(self, exempt=self.head)
         check_modalities("inputs", inputs, self.modalities)
         _check_inputs(tuple(inputs.items()), self.static)
         like = inputs[next(iter(inputs))][0]
@@ -242,7 +268,7 @@ class FuseMoE(nn.Module):
 
     def _nothing(self, name: str, like: Tensor) -> Sequence[Any]:
         batch, channels = like.shape[0], self.modalities[name]
-        like = like.new_empty(0, dtype=next(self.encoders[name].parameters()).dtype)
+        like = like.new_empty(0, dtype=dtype_of(self.encoders[name]))
         if name in self.static:
             return like.new_zeros(batch, channels), like.new_zeros(batch, dtype=torch.bool)
         return like.new_zeros(batch, 0, channels), like.new_zeros(batch, 0), None

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from fusemoe_kernels.nn.balance import auxiliary_loss
 from fusemoe_kernels.nn.common import check_features, check_token_mask, regroup
 from fusemoe_kernels.nn.gate_calls import call_gate
+from fusemoe_kernels.nn.names import KEY
 from fusemoe_kernels.nn.parts import build_gate
 from fusemoe_kernels.nn.routed import RoutedLayer, Routing
 from fusemoe_kernels.ops.gate.gating import Gating
-from fusemoe_kernels.runtime.checks import check_int
+from fusemoe_kernels.runtime.checks import check_int, python_arguments
 
 
 class MoE(RoutedLayer):
@@ -44,6 +45,10 @@ class MoE(RoutedLayer):
         tokens, mask = self._flatten(x, token_mask)
         return self._decide(tokens, mask, (tokens.shape[0],))
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state.pop(prefix + KEY, None)  # one router and pool may be cut out of a MultimodalMoE
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def _flatten(self, x: Tensor, token_mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         check_features("x", x, self.width)
         check_token_mask("token_mask", token_mask, "x", x)
@@ -62,6 +67,7 @@ class HierarchicalMoE(MoE):
 
     gate: nn.ModuleDict
 
+    @python_arguments
     def __init__(
         self,
         width: int,

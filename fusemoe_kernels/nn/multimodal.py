@@ -19,16 +19,17 @@ from fusemoe_kernels.nn.common import (
     distinct_names,
     regroup,
 )
-from fusemoe_kernels.nn.gate_calls import call_gate
+from fusemoe_kernels.nn.gate_calls import GateDict, call_gate
 from fusemoe_kernels.nn.gates import Noise
+from fusemoe_kernels.nn.names import SavesNames
 from fusemoe_kernels.nn.routed import RoutedLayer, Routing, Shapes
 from fusemoe_kernels.ops.gate.gating import Gating
-from fusemoe_kernels.runtime.checks import check_choice, check_same
+from fusemoe_kernels.runtime.checks import check_choice, check_same, python_arguments
 
 NamedMasks = Mapping[str, Tensor | None]
 
 
-class MultimodalMoE(RoutedLayer):
+class MultimodalMoE(RoutedLayer, SavesNames):
     """An `MoE` over the tokens of several modalities.
 
     `router` is "joint" (one gate), "permod" (a gate for each modality, over one pool) or "disjoint"
@@ -36,6 +37,9 @@ class MultimodalMoE(RoutedLayer):
     those of `MoE`. Routers and pools are stacked in the order of `modalities`.
     """
 
+    _argument = "modalities"
+
+    @python_arguments
     def __init__(
         self,
         modalities: Iterable[str],
@@ -50,6 +54,10 @@ class MultimodalMoE(RoutedLayer):
         check_choice("router", router, ("joint", "permod", "disjoint"))
         self.modalities, self.router = distinct_names("modalities", modalities), router
         super().__init__(width, hidden, num_experts, top_k, **options)
+
+    def stacked_names(self) -> dict[str, list[str]]:
+        stacks_routers = self.router != "joint" and not isinstance(self.gate, GateDict)
+        return {self._argument: list(self.modalities)} if stacks_routers or self.pools > 1 else {}
 
     def forward(
         self,
@@ -141,6 +149,9 @@ class MultimodalMoE(RoutedLayer):
 class MultiTaskMoE(MultimodalMoE):
     """One pool of experts, and a router for each task. Options are those of `MoE`."""
 
+    _argument = "tasks"
+
+    @python_arguments
     def __init__(
         self,
         tasks: Iterable[str],

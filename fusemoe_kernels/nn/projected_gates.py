@@ -17,12 +17,14 @@ from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.runtime.autograd import sum_dtype
 from fusemoe_kernels.runtime.checks import (
     check_int,
+    python_arguments,
 )
 
 
 class MLPGate(TopKGate):
     """Logits from a two-layer perceptron with `hidden` (default: `width`) GELU units."""
 
+    @python_arguments
     def __init__(
         self,
         width: int,
@@ -61,6 +63,7 @@ class AttentionGate(TopKGate):
     An expert's logit is the log of its attention weight, averaged over the heads.
     """
 
+    @python_arguments
     def __init__(
         self,
         width: int,

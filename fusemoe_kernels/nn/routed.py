@@ -9,14 +9,21 @@ from torch import Tensor, nn
 from fusemoe_kernels.nn import segments
 from fusemoe_kernels.nn.balance import Balance, auxiliary_loss, balance_terms
 from fusemoe_kernels.nn.choices import move_choices, next_best, with_min_share
-from fusemoe_kernels.nn.common import Device
+from fusemoe_kernels.nn.common import Device, refuse_per_sample_gradients
 from fusemoe_kernels.nn.gate_calls import call_gate
+from fusemoe_kernels.nn.kmeans_gate import GatedLayer
 from fusemoe_kernels.nn.observation import Observation, observers, report
 from fusemoe_kernels.nn.parts import GateArgument, build_experts, build_gate
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.ops.routing.functions import route
 from fusemoe_kernels.ops.routing.plan import MAX_EXPERTS, RoutingPlan, expert_capacity
-from fusemoe_kernels.runtime.checks import check_choice, check_int, check_number, check_same
+from fusemoe_kernels.runtime.checks import (
+    check_choice,
+    check_int,
+    check_number,
+    check_same,
+    python_arguments,
+)
 from fusemoe_kernels.runtime.sizes import largest
 
 Shapes = Mapping[str, Sequence[int]]  # each modality's token axes
@@ -33,7 +40,7 @@ class Routing(NamedTuple):
     padded_to: int | None  # the capacity, if the plan is padded to it
 
 
-class RoutedLayer(nn.Module):
+class RoutedLayer(GatedLayer):
     """The base of `MoE` and its relatives. It works on tokens [T, width], in one or more segments.
 
     The options are described under `MoE`.
@@ -44,6 +51,7 @@ class RoutedLayer(nn.Module):
     router = "joint"
     batch_dim = 0  # tells fk.monitor which token axis runs over samples
 
+    @python_arguments
     def __init__(
         self,
         width: int,
@@ -111,6 +119,7 @@ class RoutedLayer(nn.Module):
             device=device,
             dtype=dtype,
         )
+        self._tie_gates_to_experts()
 
     def extra_repr(self) -> str:
         shown = f"width={self.width}, num_experts={self.num_experts}, top_k={self.top_k}"
@@ -134,6 +143,7 @@ class RoutedLayer(nn.Module):
         routing: Routing | None,
     ) -> tuple[Tensor, Tensor]:
         """The experts' output [T, out] and the auxiliary loss."""
+        refuse_per_sample_gradients(self)
         if routing is None:
             routing = self._decide(x, mask, sizes)
         elif not isinstance(routing, Routing):

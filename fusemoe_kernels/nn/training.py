@@ -11,9 +11,10 @@ from fusemoe_kernels.nn.fusion import DenseFusion
 from fusemoe_kernels.nn.gates import Gate, TopKGate
 from fusemoe_kernels.nn.missing import MissingModalities
 from fusemoe_kernels.nn.routed import RoutedLayer
-from fusemoe_kernels.runtime.checks import check_number
+from fusemoe_kernels.runtime.checks import check_number, python_arguments
 
 
+@python_arguments
 def parameter_groups(
     model: nn.Module, lr: float, *, gate_lr_scale: float = 0.1
 ) -> list[dict[str, Any]]:

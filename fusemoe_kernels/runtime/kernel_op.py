@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fusemoe_kernels.runtime.availability import native_module
 from fusemoe_kernels.runtime.backend import Family
+from fusemoe_kernels.runtime.flops import tell_flop_counters
 from fusemoe_kernels.runtime.plain import are_ready, needs_no_dispatcher
 from fusemoe_kernels.runtime.private import raw_stream
 from fusemoe_kernels.runtime.storage import check_storage
@@ -35,6 +36,7 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
         parameters = list(inspect.signature(allocate).parameters.values())[1:]
         tensors = [i for i, p in enumerate(parameters) if p.annotation in _TENSORS]
         dense = [i for i in tensors if parameters[i].name not in strided]
+        names = [parameter.name for parameter in parameters]
         first, dense_bits = tensors[0], sum(1 << i for i in dense)
 
         def fill(backend: str, arguments: tuple[Any, ...]) -> Any:
@@ -46,7 +48,7 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
         def run(backend: str, *given: Any) -> Any:
             if not are_ready(given, 0):
                 for i in tensors:
-                    check_storage(parameters[i].name, given[i])
+                    check_storage(names[i], given[i])
             arguments = list(given)
             for i in dense:
                 if isinstance(arguments[i], list):
@@ -66,6 +68,8 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
         def call(backend: str, *arguments: Any) -> Any:
             if needs_no_dispatcher(arguments, dense_bits):
                 return fill(backend, arguments)
+            if not torch.compiler.is_compiling():
+                tell_flop_counters(name, names)
             return operator(backend, *arguments)
 
         return cast(Allocate, call)

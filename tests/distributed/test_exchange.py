@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusemoe_kernels as fk
 from fusemoe_kernels.accuracy import TOLERANCES, relative_error
-from fusemoe_kernels.distributed import meshes
+from fusemoe_kernels.distributed import collectives, meshes
 from fusemoe_kernels.runtime import kernel_op
 from tests.distributed import cases
 from tests.distributed.cases import WIDTH, assert_close, build, whole
@@ -130,10 +130,23 @@ def test_with_a_capacity_the_host_reads_nothing_from_the_device(max_tokens):
 @on_ranks(2)
 def test_a_group_without_a_cpu_backend_gets_one_for_its_hosts():
     plain = build("capacity")
+    dist.new_group([0])  # so that the ranks have made different numbers of groups
+    group = dist.new_group([0, 1])
+    names = dist.get_pg_count()
     with mock.patch.object(meshes, "_backends", return_value="cuda:nccl"):
-        model = fk.distributed.expert_parallel(copy.deepcopy(plain))
-    assert model.experts.hosts.get_group() is not dist.group.WORLD
+        model = copy.deepcopy(fk.distributed.expert_parallel(copy.deepcopy(plain), group))
+    assert model.experts.hosts.get_group() is not group
+    assert dist.get_pg_count() == names
     assert_one_step_matches(model, plain, [torch.randn(count, WIDTH) for count in (4, 17)])
+
+
+@on_ranks(2)
+def test_without_torchs_private_collectives():
+    plain, inputs = build("moe"), [torch.randn(n, WIDTH, requires_grad=True) for n in (4, 17)]
+    model = fk.distributed.expert_parallel(copy.deepcopy(plain))
+    with mock.patch.object(collectives, "_functional", None):
+        assert_one_step_matches(model, plain, inputs)
+        assert collectives.sum_over(model.experts.mesh, torch.ones(())) == 2
 
 
 @pytest.mark.parametrize("kind", ["moe", "capacity"])

@@ -136,14 +136,11 @@ def test_fsdp_over_the_ranks_that_share_the_experts(layout):
         fully_shard(model, mesh=everyone)
 
 
-@on_ranks(4)
-def test_fsdp_with_centroids_that_follow_too_few_ranks():
-    model = fk.distributed.expert_parallel(cases.moe(gate="kmeans"), square_mesh()["ep"])
-    fully_shard(model.experts, mesh=square_mesh()["dp"])
-    with pytest.raises(RuntimeError, match="share_centroids"):
-        step(model, adam(model.parameters()))
-    fk.distributed.share_centroids(model)
-    step(model, adam(model.parameters()))
+@on_ranks(2)
+def test_modalities_in_another_order_on_one_rank():
+    names = ["a", "b"][:: 1 - 2 * dist.get_rank()]
+    with pytest.raises(ValueError, match="alike on all ranks"):
+        fk.distributed.expert_parallel(fk.nn.MultimodalMoE(names, WIDTH, HIDDEN, 4))
 
 
 @on_ranks(2)

@@ -13,22 +13,24 @@ from tests.distributed.cases import MODELS, assert_trains_like, build
 from tests.distributed.worlds import on_ranks, run_on_ranks, square_mesh
 from tests.support.marks import slow_except
 
+QUICK = "rerouted", "uneven", "hierarchical", "disjoint", "dense", "shared_pool", "fusemoe"
 
-@pytest.mark.parametrize("kind", MODELS)
+
+@pytest.mark.parametrize("kind", slow_except(MODELS, *QUICK))
 @on_ranks(2)
 def test_two_ranks_built_with_different_seeds(kind):
     model = fk.distributed.expert_parallel(build(kind, seed=dist.get_rank()))
     assert_trains_like(DDP(model), build(kind))
 
 
-@pytest.mark.parametrize("kind", slow_except(MODELS, "fusemoe", "rerouted", "uneven", "kmeans"))
+@pytest.mark.parametrize("kind", slow_except(MODELS, "uneven_capacity", "kmeans"))
 @on_ranks(4)
 def test_two_by_two_mesh(kind):
     model = fk.distributed.expert_parallel(build(kind, seed=dist.get_rank()), square_mesh()["ep"])
     assert_trains_like(DDP(model), build(kind))
 
 
-@pytest.mark.parametrize("kind", ["moe", "uneven", "uneven_capacity"])
+@pytest.mark.parametrize("kind", slow_except(["moe", "uneven", "uneven_capacity"], "uneven"))
 @on_ranks(4)
 def test_four_ranks(kind):
     assert_trains_like(DDP(fk.distributed.expert_parallel(build(kind))), build(kind))
@@ -124,7 +126,7 @@ def test_training_the_experts_alone():
     assert_trains_like(model, plain)
 
 
-@pytest.mark.parametrize("kind", slow_except(["fusemoe", "uneven_capacity"], "uneven_capacity"))
+@pytest.mark.parametrize("kind", slow_except(["fusemoe", "uneven_capacity", "kmeans"], "kmeans"))
 @on_ranks(4)
 def test_fsdp_over_sharded_experts(kind):
     mesh = square_mesh()
@@ -143,13 +145,12 @@ def test_fsdp_beside_sharded_experts():
     assert_trains_like(model, build("moe"))
 
 
-@pytest.mark.parametrize("kind", slow_except(MODELS, "fusemoe", "multimodal", "kmeans"))
+@pytest.mark.parametrize("kind", slow_except(MODELS, "multimodal", "kmeans"))
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 @on_ranks(2)
 def test_plain_layers(kind, wrapper):
     """With idle experts and missing modalities, and without find_unused_parameters."""
     model = build(kind)
-    fk.distributed.share_centroids(model)
     if wrapper == "ddp":
         return assert_trains_like(DDP(model), build(kind))
     mesh = init_device_mesh("cpu", (2,))

@@ -61,3 +61,29 @@ MISTAKES = {
 def test_mistakes_are_named(message):
     with pytest.raises((TypeError, ValueError), match=message):
         MISTAKES[message]()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "start", "length"),
+    [
+        (torch.bfloat16, 1.7e9, 172_800),
+        (torch.float32, 1.7e9, 172_800),
+        (torch.float32, 45_000, 1),
+        (torch.float16, 0, 172_800),
+        (torch.float16, 2000, 20),
+    ],
+)
+def test_times_in_a_dtype_that_cannot_resolve_their_range(dtype, start, length):
+    layer = fk.nn.MultiTimeAttention(2, 4, time_range=(start, start + length))
+    values, times = torch.randn(1, 3, 2), start + length * torch.rand(1, 3, dtype=torch.float64)
+    for name, call in (
+        ("times", lambda: layer(values, times.to(dtype))),
+        ("times", lambda: layer.attention_weights(times.to(dtype), None, 0)),
+        ("query_times", lambda: layer(values, times, None, times.to(dtype))),
+    ):
+        with pytest.raises(ValueError, match=f"^{name} of dtype {dtype} cannot resolve time_range"):
+            call()
+    unit = fk.nn.MultiTimeAttention(2, 4)
+    unit.load_state_dict(layer.state_dict())
+    torch.testing.assert_close(layer(values, times), unit(values, (times - start) / length))
+    assert not layer(values[:, :0], times[:, :0].to(dtype)).isnan().any()  # an absent modality

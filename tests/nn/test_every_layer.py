@@ -110,7 +110,7 @@ def test_device_and_dtype_reach_every_tensor():
     from_options = [
         fk.nn.FuseMoE({"a": 2, "s": 1}, 1, static=["s"], device="meta", dtype=torch.half, **options)
         for options in (
-            dict(gate="kmeans", noisy=True),
+            dict(gate="gaussian", noisy=True),
             dict(gate="mlp", mixer="attention"),
             dict(gate="attention", counts=True),
         )

@@ -1,13 +1,10 @@
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import fusemoe_kernels as fk
-from tests.nn.cases import WIDTH, moe, tokens, total
+from tests.nn.cases import WIDTH, moe, tokens
 
 GATES = [fk.nn.Gate, fk.nn.MLPGate, fk.nn.AttentionGate, fk.nn.KMeansGate]
 
@@ -92,53 +89,3 @@ def test_too_few_distinct_tokens_leave_the_other_centroids():
     gate.init_from_data(torch.ones(2, 9, WIDTH), torch.tensor([[1] * 9, [0] * 9]))
     before[0, 0] = 1
     assert_close(gate.centroids, before)
-
-
-def test_running_means_move_once_at_each_optimiser_step():
-    layer = copy.deepcopy(moe(gate=fk.nn.KMeansGate(WIDTH, 4, momentum=0.25)))
-    optimizer = torch.optim.AdamW(layer.parameters())
-    centres, x = blobs()
-    start = centres + 1
-    layer.gate.centroids.copy_(start)
-    x = x[torch.arange(300) % 4 < 3]  # the last cluster is empty
-    for part in x.split(100):
-        layer(part)
-    layer.eval()(x + 1)
-    assert_close(layer.gate.centroids, start)
-    expected = start.lerp(torch.cat([x.view(-1, 3, WIDTH).mean(0), start[3:]]), 0.25)
-    for _ in range(2):
-        optimizer.step()
-        assert_close(layer.gate.centroids, expected)
-    assert list(layer.gate.parameters()) == []
-
-
-def test_running_means_survive_an_overflow():
-    gate = fk.nn.KMeansGate(WIDTH, 4)
-    gate(torch.full((3, WIDTH), torch.inf))
-    gate.update()
-    assert gate.centroids.isfinite().all()
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_running_means_under_checkpointing(reentrant):
-    plain = moe(gate="kmeans")
-    twin, results = copy.deepcopy(plain), []
-    first, second = (torch.randn(30, WIDTH, requires_grad=True) for _ in range(2))
-    for layer, call in (
-        (plain, plain),
-        (twin, lambda x: checkpoint(twin, x, use_reentrant=reentrant)),
-    ):
-        first.grad = None
-        (total(call(first)) + total(layer(second))).backward()
-        counts = layer.gate.pending_counts.clone()
-        layer.gate.update()
-        results.append((first.grad, layer.experts.w1.grad, counts, layer.gate.centroids))
-    assert_close(*results)
-
-
-def test_another_optimiser_may_step_before_the_backward_pass():
-    layer, x = moe(gate="kmeans"), torch.randn(30, WIDTH, requires_grad=True)
-    expected = torch.autograd.grad(total(layer(x)), x)
-    loss = total(layer(x))
-    torch.optim.SGD([torch.zeros(1)]).step()
-    assert_close(torch.autograd.grad(loss, x), expected)

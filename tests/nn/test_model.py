@@ -145,11 +145,14 @@ def test_every_option_of_the_parts_is_a_keyword():
 def test_state_dict_keys_stay():
     keys = [key for key in small_model().state_dict() if "vitals" not in key and "labs" not in key]
     block = """mixer_norm.weight mixer_norm.bias mixer.weight moe_norm.weight moe_norm.bias
+        moe._extra_state
         moe.gate.centroids moe.experts.w1 moe.experts.b1 moe.experts.w2 moe.experts.b2"""
     assert keys == [
+        "_extra_state",
         "encoders.age.output.weight",
         "encoders.age.output.bias",
         "missing.embeddings",
+        "missing._extra_state",
         *(f"blocks.0.{key}" for key in block.split()),
         "head.weight",
         "head.bias",

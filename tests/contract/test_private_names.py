@@ -1,0 +1,53 @@
+"""A torch that lacks the private names that the package reads gives the same results."""
+
+import subprocess
+import sys
+
+SCRIPT = """
+import torch
+from torch.autograd import forward_ad
+
+hidden = [
+    (torch._C, "_dispatch_tls_local_include_set"),
+    (torch._C, "DispatchKeySet"),
+    (torch._C, "_cuda_getCurrentRawStream"),
+    (torch._C, "_are_functorch_transforms_active"),
+    (torch._C, "_current_graph_task_id"),
+    (torch, "_assert_async"),
+    (torch.autograd, "_profiler_enabled"),
+    (torch.nn.modules.module, "_global_forward_hooks"),
+]
+kept = [(owner, name, getattr(owner, name)) for owner, name in hidden if hasattr(owner, name)]
+for owner, name, _ in kept:
+    delattr(owner, name)
+import fusemoe_kernels as fk
+for owner, name, value in kept:  # torch itself needs some of them
+    setattr(owner, name, value)
+
+from fusemoe_kernels.runtime import kernel_op
+
+ran, launch = set(), kernel_op.launch
+kernel_op.launch = lambda *arguments: (ran.add(arguments[1]), launch(*arguments))
+model = fk.nn.FuseMoE({"a": 2}, 1, width=8, num_queries=3, gate="kmeans", checkpoint=True)
+inputs = {"a": (torch.randn(3, 4, 2), torch.rand(3, 4), None)}
+x, centroids = torch.randn(2, 3, 4)
+
+
+def results():
+    output = model(inputs)[0]
+    logits = lambda x: fk.topk_gate(x, centroids, 1).logits
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(logits(forward_ad.make_dual(x, centroids))).tangent
+    gradients = torch.autograd.grad(output.sum(), list(model.parameters()))
+    return output, gradients, tangent, torch.func.vmap(logits)(x)
+
+
+found = results()
+assert ran >= {"attend", "gate_forward", "plan_routes", "ffn_backward"}, ran
+with fk.use_backend("reference"):
+    torch.testing.assert_close(found, results())
+"""
+
+
+def test_the_package_imports_and_runs_without_them():
+    subprocess.run([sys.executable, "-c", SCRIPT], check=True)
