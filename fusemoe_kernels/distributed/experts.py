@@ -23,7 +23,7 @@ from fusemoe_kernels.nn.experts import Experts
 from fusemoe_kernels.ops.experts.functions import expert_ffn
 from fusemoe_kernels.ops.routing.functions import combine, dispatch, route
 from fusemoe_kernels.ops.routing.plan import RoutingPlan, check_tokens, check_weights
-from fusemoe_kernels.ops.routing.trust import check_contents
+from fusemoe_kernels.ops.routing.trust import check_contents, check_padded
 from fusemoe_kernels.runtime.autograd import autocast_dtype
 from fusemoe_kernels.runtime.backend import exporting
 from fusemoe_kernels.runtime.checks import check_same
@@ -106,9 +106,24 @@ class ShardedExperts(Experts):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, ranks={ranks_of(self.mesh)}, own={self.own_experts}"
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name, own in self.named_parameters(recurse=False):
+            saved = state.get(prefix + name)
+            if not (isinstance(saved, DTensor) and isinstance(own, DTensor)):
+                continue
+            theirs, ours = saved.device_mesh, own.device_mesh
+            if theirs.shape == ours.shape and theirs.get_coordinate() != ours.get_coordinate():
+                raise RuntimeError(
+                    f"{prefix}{name} holds another rank's experts, as torch.save of a sharded "
+                    "state dict leaves it. Use torch.distributed.checkpoint, or save "
+                    "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))"
+                )
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def _prepare(self, plan: RoutingPlan, capacity: int | None) -> Exchange:
         if capacity is None:
             return exact_exchange(plan, self.mesh)
+        check_padded(plan, capacity)
         common = self.fixed_capacity
         if common is None:
             assert self.hosts is not None

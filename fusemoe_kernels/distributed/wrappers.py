@@ -25,15 +25,12 @@ def refuse_adapters(wrapper: nn.Module, name: str, module: nn.Module) -> None:
 
 def adapt_averaged_model(averaged: nn.Module, name: str, model: nn.Module) -> None:
     """Its foreach operations fail on a mix, so they get this rank's shards as plain tensors."""
-    if (
-        isinstance(averaged, AveragedModel)
-        and name == "module"
-        and pools_holding(model.parameters())
-    ):
+    averages = isinstance(averaged, AveragedModel) and name == "module"
+    if averages and pools_holding(model.parameters()):
         vars(averaged)["update_parameters"] = functools.partial(_update_parameters, averaged)
 
 
-def _update_parameters(averaged: AveragedModel, model: nn.Module) -> None:
+def _update_parameters(averaged: Any, model: nn.Module) -> None:
     given = averaged.multi_avg_fn
     if given is not None or averaged.avg_fn is None:
         averaged.multi_avg_fn = functools.partial(_on_shards, given or get_swa_multi_avg_fn())

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import is_stock, refuse_per_sample_gradients
+from fusemoe_kernels.nn.common import is_stock, refuse_per_sample_gradients, widest
 from fusemoe_kernels.ops.attention.embedding import embed_series
 from fusemoe_kernels.ops.attention.encoder import Weights, can_encode, encode_series
 from fusemoe_kernels.ops.attention.functions import check_mask, mtand_attention
@@ -226,8 +226,9 @@ class MultiTimeAttention(nn.Module):
         (start, end), dtype = self.time_range, sum_dtype(self.frequencies)
         if times.dtype == dtype and (start, end) == (0, 1):
             return times
-        wide = times.to(sum_dtype(times) if times.is_floating_point() else torch.float64)
-        return (wide if (start, end) == (0, 1) else (wide - start) / (end - start)).to(dtype)
+        wide = times.to(sum_dtype(times)) if times.is_floating_point() else widest(times)
+        unit = wide if (start, end) == (0, 1) else (wide - start) / (end - start)
+        return unit.to(dtype).to(times.device)
 
 
 @once_per_signature
@@ -265,8 +266,9 @@ def _check_resolution(name: str, times: Tensor, time_range: tuple[float, float])
         return
     (start, end), limits = time_range, torch.finfo(times.dtype)
     farthest = max(abs(start), abs(end))
-    # 16 bits resolve about 1 / 128 of a range that starts at 0, and may lose one more bit.
-    coarsest = 1 / 64 if limits.bits == 16 else 1e-4
+    # 16 bits resolve about 1 / 128 of a range that starts at 0, and may lose one more bit. Wider
+    # types must resolve it as well as float16 resolves [0, 1].
+    coarsest = 1 / 64 if limits.bits == 16 else 1 / 2048
     too_coarse = farthest > limits.max or farthest * limits.eps > coarsest * (end - start)
     if too_coarse and times.shape[-1] > 0:
         raise ValueError(

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fusemoe_kernels.nn.common import widest
 from fusemoe_kernels.ops.gate.functions import topk_gate
 from fusemoe_kernels.runtime.autograd import no_autocast, sum_dtype
 
@@ -40,9 +41,9 @@ def _spread_seeds(tokens: Tensor, count: int) -> Tensor:
     seeds = tokens[torch.randint(len(tokens), (1,), device=tokens.device)]
     distances = _squared_distances(tokens, seeds)  # [T, 1], to the nearest seed
     while len(seeds) < count and distances.any():
-        cumulative = distances[:, 0].double().cumsum(0)
+        cumulative = widest(distances[:, 0]).cumsum(0)
         draws = cumulative[-1] * (1 - cumulative.new_empty(SEED_TRIALS).uniform_())
-        trials = tokens[torch.searchsorted(cumulative, draws)]
+        trials = tokens[torch.searchsorted(cumulative, draws).to(tokens.device)]
         outcomes = _squared_distances(tokens, trials).minimum(distances)
         best = outcomes.sum(0).argmin(0, keepdim=True)
         seeds, distances = torch.cat([seeds, trials[best]]), outcomes[:, best]

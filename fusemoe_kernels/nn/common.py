@@ -37,6 +37,11 @@ def dtype_of(module: nn.Module) -> torch.dtype:
     return torch.float32
 
 
+def widest(x: Tensor) -> Tensor:
+    """x in float64, on the CPU if its device is Apple's, which has none."""
+    return (x.cpu() if x.is_mps else x).double()
+
+
 def regroup(x: Tensor, *shape: int) -> Tensor:
     """`reshape`. Merging some of many axes gives torch 2.11 strides that it cannot export."""
     return x.flatten().view(shape) if exporting() else x.reshape(shape)
@@ -114,6 +119,7 @@ def check_stacked(name: str, x: Tensor, modalities: int, width: int) -> None:
         )
 
 
+@once_per_signature
 def check_token_mask(name: str, mask: Tensor | None, tokens_name: str, x: Tensor) -> None:
     if mask is not None:
         check_tensor(name, mask, "...", None)

@@ -19,7 +19,7 @@ from fusemoe_kernels.ops.experts.functions import ACTIVATIONS, expert_ffn, group
 from fusemoe_kernels.ops.experts.reference import activate
 from fusemoe_kernels.ops.routing.functions import combine, dispatch
 from fusemoe_kernels.ops.routing.plan import RoutingPlan, check_plan, check_tokens
-from fusemoe_kernels.ops.routing.trust import check_contents
+from fusemoe_kernels.ops.routing.trust import check_contents, check_padded
 from fusemoe_kernels.runtime.checks import (
     check_choice,
     check_int,
@@ -143,7 +143,7 @@ class ExpertList(nn.ModuleList):
         check_same("number of experts", "plan", plan.counts.shape[0], "the list", len(self))
         rows = dispatch(x, plan)
         if capacity is not None:
-            check_same("number of rows", "plan", plan.num_rows, "capacity", capacity * len(self))
+            check_padded(plan, capacity)
             shares = rows.view(len(self), capacity, x.shape[1]).unbind()
             y = torch.cat([expert(own) for expert, own in zip(self, shares, strict=True)])
             return combine(y, weights, plan)

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from fusemoe_kernels.nn.clustering import cluster_sums
-from fusemoe_kernels.nn.common import recomputing, zero_masked
+from fusemoe_kernels.nn.common import check_features, recomputing, zero_masked
 from fusemoe_kernels.nn.gates import Gate
 from fusemoe_kernels.nn.listeners import Sequel, on_step, on_wrap
 from fusemoe_kernels.ops.gate.gating import Gating
@@ -91,6 +91,7 @@ class KMeansGate(Gate):
         self._forget()
 
     def select(self, x: Tensor, noise: Tensor | None, token_mask: Tensor | None) -> Gating:
+        check_features("centroids", self.centroids, self.width)
         # A copy, since DDP or `update` may write to the centroids before this call's backward pass.
         centroids = self.centroids.clone() if torch.is_grad_enabled() else self.centroids
         gating = self._nearest(x, centroids, self.kind, noise, token_mask)

@@ -28,6 +28,7 @@ from fusemoe_kernels.runtime.checks import (
     check_tensor,
     python_arguments,
 )
+from fusemoe_kernels.runtime.plain import once_per_signature
 
 
 class MissingModalities(SavesNames):
@@ -126,8 +127,10 @@ class MissingModalities(SavesNames):
 
     def _presence(self, encodings: Named | Tensor, present: Any) -> Tensor:
         """Which modality each sample has: [M, B], or for stacked encodings [M, ...]."""
+        check_features("embeddings", self.embeddings, self.width)
         if isinstance(encodings, Tensor):
-            self._check_stacked(encodings, present)
+            check_stacked("encodings", encodings, len(self.modalities), self.width)
+            _check_stacked_present(present, encodings)
             return present.bool()
         present = {} if present is None else present
         check_modalities("encodings", encodings, self.modalities)
@@ -142,27 +145,32 @@ class MissingModalities(SavesNames):
                 own = encodings[name].shape[0]
                 check_same("batch size", f"encodings[{name!r}]", own, "the others", batch)
             if name in encodings and name in present:
-                check_tensor(f"present[{name!r}]", present[name], "B", None)
-                own = present[name].shape[0]
-                check_same("batch size", f"present[{name!r}]", own, "encodings", batch)
+                _check_present(f"present[{name!r}]", present[name], batch)
                 rows.append(present[name].bool())
             else:
                 rows.append(first.new_full((batch,), name in encodings, dtype=torch.bool))
         return torch.stack(rows)
 
-    def _check_stacked(self, encodings: Tensor, present: Any) -> None:
-        check_stacked("encodings", encodings, len(self.modalities), self.width)
-        check_tensor("present", present, "M, ...", None)
-        found, leading = present.shape, encodings.shape[:-1]
-        if (len(found), found[0]) != (len(leading), leading[0]) or not all(
-            [own == full or own == 1 for own, full in zip(found, leading, strict=True)]
-        ):
-            raise ValueError(
-                f"present must have the shape {list(leading)} of encodings, with 1 for any axis "
-                f"but the first that it is constant along; got {list(found)}"
-            )
-
     def _drop(self, present: Tensor) -> Tensor:
         lots = torch.rand(present.shape, device=present.device).masked_fill(~present, -1)
         # The highest lot survives whenever any does, so this only matters if all were dropped.
         return present & ((lots >= self.dropout) | (lots == lots.amax(0)))
+
+
+@once_per_signature
+def _check_present(name: str, present: Tensor, batch: int) -> None:
+    check_tensor(name, present, "B", None)
+    check_same("batch size", name, present.shape[0], "encodings", batch)
+
+
+@once_per_signature
+def _check_stacked_present(present: Tensor, encodings: Tensor) -> None:
+    check_tensor("present", present, "M, ...", None)
+    found, leading = present.shape, encodings.shape[:-1]
+    if (len(found), found[0]) != (len(leading), leading[0]) or not all(
+        [own == full or own == 1 for own, full in zip(found, leading, strict=True)]
+    ):
+        raise ValueError(
+            f"present must have the shape {list(leading)} of encodings, with 1 for any axis "
+            f"but the first that it is constant along; got {list(found)}"
+        )

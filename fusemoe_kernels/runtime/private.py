@@ -73,7 +73,7 @@ def in_backward_pass() -> bool:
 
 def assert_on_device(holds: Tensor, message: str) -> None:
     """Fail unless the boolean scalar `holds`, without making the host wait for the device."""
-    if _assert_async is not None:
+    if _assert_async is not None and not holds.is_mps:
         _assert_async(holds, message)
     elif not holds.is_meta and not holds:
         raise RuntimeError(message)

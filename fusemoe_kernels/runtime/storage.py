@@ -1,6 +1,6 @@
 """Tensors whose storage was freed or shrunk under them, as offloading and sharding do."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 
 def check_storage(name: str, value: object) -> None:
@@ -8,8 +8,8 @@ def check_storage(name: str, value: object) -> None:
     if isinstance(value, tuple | list):
         for item in value:
             check_storage(name, item)
-    elif type(value) in (Tensor, nn.Parameter):
-        assert isinstance(value, Tensor)
+    elif isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        # A subclass with its own dispatch, such as DTensor, keeps its data elsewhere.
         held, needed = _bytes(value)
         if held < needed:
             raise RuntimeError(
@@ -22,7 +22,7 @@ def _bytes(tensor: Tensor) -> tuple[int, int]:
     """What the storage holds, and what the tensor reaches of it."""
     try:
         axes = zip(tensor.shape, tensor.stride(), strict=True)
-        last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in axes)
+        last = int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in axes)
         needed = (last + 1) * tensor.element_size() if tensor.numel() > 0 else 0
         return tensor.untyped_storage().nbytes(), needed
     except RuntimeError:  # sparse and nested tensors, and those of torch.func, have no one storage

@@ -1,5 +1,7 @@
 """Checkpoints move between world sizes, and to and from the plain model."""
 
+import io
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -69,8 +71,22 @@ def test_weights_and_moments_load_on_other_ranks_and_in_one_process(kind, saved,
 
 
 @on_ranks(2)
-def test_whole_state_dicts_go_in_and_out():
-    plain, model = build("uneven"), distributed("uneven", 1, square=False)
+def test_one_ranks_shards_do_not_load_on_another():
+    model, file = fk.distributed.expert_parallel(build("moe")), io.BytesIO()
+    torch.save(model.state_dict(), file)
+    files = [None, None]
+    dist.all_gather_object(files, file)
+    own, other = (torch.load(io.BytesIO(files[dist.get_rank() - i].getvalue())) for i in range(2))
+    model.load_state_dict(own)
+    with pytest.raises(RuntimeError, match="another rank's experts"):
+        model.load_state_dict(other)
+    assert_same_state(model, build("moe"))
+
+
+@pytest.mark.parametrize("kind", ["uneven", "disjoint"])
+@on_ranks(2)
+def test_whole_state_dicts_go_in_and_out(kind):
+    plain, model = build(kind), distributed(kind, 1, square=False)
     options = StateDictOptions(full_state_dict=True)
     set_model_state_dict(model, plain.state_dict(), options=options)
     assert_close(get_model_state_dict(model, options=options), dict(plain.state_dict()))

@@ -109,6 +109,12 @@ def test_a_write_that_torch_does_not_count_leaves_no_row_unwritten(device, combi
         assert not written[:3].any() and written[3:].all()
 
 
+def test_a_packed_plan_is_not_taken_for_a_padded_one():
+    plan = fk.route(torch.tensor([[0, 2]] * TOKENS), EXPERTS, capacity=2)
+    with pytest.raises(ValueError, match="padded=True"):
+        fk.nn.ExpertList([torch.nn.Identity()] * EXPERTS)(*tokens(), plan, capacity=2)
+
+
 def test_a_compiled_graph_checks_all_plans_but_its_own():
     from torch._dynamo.backends.common import aot_autograd
 

@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 
 from fusemoe_kernels.ops.routing.plan import RoutingPlan
 from fusemoe_kernels.runtime.backend import exporting
+from fusemoe_kernels.runtime.checks import check_same
 from fusemoe_kernels.runtime.kernel_op import NAMESPACE
 from fusemoe_kernels.runtime.private import assert_on_device, write_counts
 
@@ -42,6 +43,15 @@ def check_contents(plan: RoutingPlan, *, by_expert: bool = True) -> None:
         torch.ops.fusemoe_kernels.check_plan_contents(list(plan), by_expert)
 
 
+def check_padded(plan: RoutingPlan, capacity: int) -> None:
+    """A packed plan may have as many rows as a padded one, and only its offsets tell."""
+    rows = capacity * plan.counts.shape[0]
+    check_same("number of rows", "plan", plan.num_rows, "capacity", rows)
+    if not exporting():
+        even = (plan.offsets.diff() == capacity).all()
+        _require(even, "with capacity, plan must come from fk.route(..., padded=True)")
+
+
 def _trust(fields: Sequence[Tensor]) -> None:
     if (writes := write_counts(fields)) is not None:
         key = tuple(map(id, fields))
@@ -54,16 +64,20 @@ def _check_contents(fields: Sequence[Tensor], by_expert: bool) -> None:
     if entry is not None and entry[0] == write_counts(fields):
         return
     for holds, rule in _rules(RoutingPlan(*fields), by_expert):
-        message = (
+        _require(
+            holds,
             f"{rule}, as they do from fk.route. To drop or move choices, change their indices "
-            "(-1 asks for nothing) and call fk.route again"
+            "(-1 asks for nothing) and call fk.route again",
         )
-        if not holds.is_cpu or type(holds) is not Tensor:  # on a GPU, or traced
-            assert_on_device(holds, message)
-        elif not holds:
-            raise ValueError(message)
     if by_expert:
         _trust(fields)
+
+
+def _require(holds: Tensor, message: str) -> None:
+    if is_compiling() or not holds.is_cpu or type(holds) is not Tensor:  # traced, or on a GPU
+        assert_on_device(holds, message)
+    elif not holds:
+        raise ValueError(message)
 
 
 def _rules(plan: RoutingPlan, by_expert: bool) -> Iterator[tuple[Tensor, str]]:
