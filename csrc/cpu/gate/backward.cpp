@@ -78,9 +78,16 @@ auto pick_kernel(bool wants_x, bool wants_centroids) {
 
 template <bool kSparse>
 auto pick_kernel(Gate gate, bool wants_x, bool wants_centroids) {
-  if (gate == kSoftmax) return pick_kernel<kSoftmax, kSparse>(wants_x, wants_centroids);
-  if (gate == kLaplaceL1) return pick_kernel<kLaplaceL1, kSparse>(wants_x, wants_centroids);
-  return pick_kernel<kGaussian, kSparse>(wants_x, wants_centroids);
+  switch (gate) {
+    case kLaplace:
+    case kGaussian:
+      return pick_kernel<kGaussian, kSparse>(wants_x, wants_centroids);
+    case kLaplaceL1:
+      return pick_kernel<kLaplaceL1, kSparse>(wants_x, wants_centroids);
+    case kSoftmax:
+      return pick_kernel<kSoftmax, kSparse>(wants_x, wants_centroids);
+  }
+  unknown_kind();
 }
 
 // Turns the logits' gradient into the pairs' factors, in place, and returns them.

@@ -66,7 +66,9 @@ void for_each_stretch(In indices, In logits, In noise, In noise_scale, int64_t g
   stay_on_one_thread_if_small(16 * logits.numel());
   parallel_tasks(
       groups * tasks,
-      [&] { return TokenLanes{logits, noise, noise_scale, logits.size[1], indices.size[1]}; },
+      [&] {
+        return TokenLanes{logits, noise, noise_scale, logits.size[1], indices.size[1]};
+      },
       [&](int64_t task, TokenLanes& lanes) {
         const int64_t group = task / tasks, first = group * tokens + task % tasks * kTaskTokens;
         body(task, group, first, std::min(first + kTaskTokens, (group + 1) * tokens), lanes);
@@ -113,25 +115,37 @@ double finish(Loss loss, std::vector<double>& sums, int64_t groups, int64_t expe
   }
   present = std::max(present, 1.0);
 
-  for (int64_t group = 0; group < groups; ++group) {
-    const double *const mass = &sums[group * size], *const load = mass + experts;
-    const double tokens = std::max(mass[size - 1], 1.0);
-    if (loss == kCv2) {
-      total += squared_variation(mass, experts, &slope[0]);
-      total += squared_variation(load, experts, &slope[experts]);
-    } else if (loss == kCv) {
-      const double root = std::sqrt(squared_variation(mass, experts, &slope[0]));
-      total += root;
-      for (int64_t e = 0; e < experts; ++e) slope[e] = root == 0 ? 0 : slope[e] / (2 * root);
-    } else {
-      for (int64_t e = 0; e < experts; ++e) {
-        slope[e] = loss == kSwitch ? experts * load[e] / (k * tokens)
-                   : loss == kUsage
-                       ? 2 * mass[e]
-                       : (log_or_zero(overall[e] / present) - log_or_zero(mass[e])) / present;
-        total += mass[e] * slope[e] / (loss == kUsage ? 2 : 1);
+  // One group's share of the loss. Fills `slope`.
+  const auto group_loss = [&](const double* mass, const double* load, double tokens) {
+    const auto mass_times_slope = [&](auto slope_of) {
+      for (int64_t e = 0; e < experts; ++e) slope[e] = slope_of(e);
+      return std::inner_product(mass, mass + experts, slope.begin(), 0.0);
+    };
+    switch (loss) {
+      case kCv2:
+        return squared_variation(mass, experts, &slope[0]) +
+               squared_variation(load, experts, &slope[experts]);
+      case kCv: {
+        const double root = std::sqrt(squared_variation(mass, experts, &slope[0]));
+        for (int64_t e = 0; e < experts; ++e) slope[e] = root == 0 ? 0 : slope[e] / (2 * root);
+        return root;
       }
+      case kSwitch:
+        return mass_times_slope([&](int64_t e) { return experts * load[e] / (k * tokens); });
+      case kUsage:
+        return mass_times_slope([&](int64_t e) { return 2 * mass[e]; }) / 2;
+      case kEntropy:
+        return mass_times_slope([&](int64_t e) {
+          return (log_or_zero(overall[e] / present) - log_or_zero(mass[e])) / present;
+        });
     }
+    unknown_kind();
+  };
+
+  for (int64_t group = 0; group < groups; ++group) {
+    const double* const mass = &sums[group * size];
+    const double tokens = std::max(mass[size - 1], 1.0);
+    total += group_loss(mass, mass + experts, tokens);
     if (loss != kCv2) {
       // A softmax ignores what its slopes have in common, and that would only cost digits.
       const double common = std::inner_product(mass, mass + experts, slope.begin(), 0.0);

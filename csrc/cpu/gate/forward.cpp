@@ -72,6 +72,32 @@ void sum_pairs(const Rows& x, const Rows& centroids, int64_t width, float* sums,
     sum_tiles<kGate, 1>(x.data + t * x.stride, x.stride, centroids, width, sums + t, stride);
 }
 
+auto pick_sum(Gate gate) {
+  switch (gate) {
+    case kLaplace:
+    case kGaussian:
+      return sum_pairs<kGaussian>;
+    case kLaplaceL1:
+      return sum_pairs<kLaplaceL1>;
+    case kSoftmax:
+      return sum_pairs<kSoftmax>;
+  }
+  unknown_kind();
+}
+
+FK_INLINE Vec logit_of(Gate gate, Vec sum) {
+  switch (gate) {
+    case kLaplace:
+      return -sqrt(sum);
+    case kLaplaceL1:
+    case kGaussian:
+      return -sum;
+    case kSoftmax:
+      return sum;
+  }
+  unknown_kind();
+}
+
 // The work on one block of tokens. Its sums are [chunks, experts, stride].
 struct Blocks {
   struct Scratch {
@@ -96,9 +122,7 @@ struct Blocks {
 
   void sum(int64_t block, int64_t chunk, int64_t first_panel, int64_t end_panel, float* sums,
            const Scratch& scratch) const {
-    const auto sum_of_gate = gate == kSoftmax     ? sum_pairs<kSoftmax>
-                             : gate == kLaplaceL1 ? sum_pairs<kLaplaceL1>
-                                                  : sum_pairs<kGaussian>;
+    const auto sum_of_gate = pick_sum(gate);
     const int64_t group = block / per_group;
     const Slice part = Slice::of_group(x, group).some_columns(chunk * kChunk, kChunk);
     const Slice all = Slice::of_group(centroids, group).some_columns(chunk * kChunk, kChunk);
@@ -113,7 +137,7 @@ struct Blocks {
     for (int64_t t = 0; t < size; t += kLanes) {
       for (int64_t e = 0; e < experts; ++e) {
         const Vec sum = add_chunks(sums + e * stride + t);
-        const Vec logit = gate == kSoftmax ? sum : gate == kLaplace ? -sqrt(sum) : -sum;
+        const Vec logit = logit_of(gate, sum);
         selector.scores[e] = temperature == 1 ? logit : logit / temperature;
       }
       selector.select(block / per_group * tokens + start + t, std::min<int64_t>(kLanes, size - t));

@@ -2,13 +2,19 @@
 // A gradient that is not wanted has no elements.
 #pragma once
 
+#include <stdexcept>
+
 #include "cpu/isa.h"
 
 namespace fk {
 
 // In the order of GATES and LOSSES, in fusemoe_kernels/ops/gate/gating.py.
-enum Gate { kLaplace, kLaplaceL1, kGaussian, kSoftmax };
-enum Loss { kCv2, kSwitch, kUsage, kCv, kEntropy };
+enum Gate : int { kLaplace, kLaplaceL1, kGaussian, kSoftmax };
+enum Loss : int { kCv2, kSwitch, kUsage, kCv, kEntropy };
+
+// Follows a switch over every kind. One that leaves a kind out does not compile.
+#pragma GCC diagnostic error "-Wswitch"
+[[noreturn]] inline void unknown_kind() { throw std::invalid_argument("unknown gate or loss"); }
 
 }  // namespace fk
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.ops.gate.gating import Gating, softmax_over_all
+from fusemoe_kernels.ops.gate.gating import GATES, LOSSES, Gating, softmax_over_all
 from fusemoe_kernels.ops.routing.reference import best_first
 from fusemoe_kernels.runtime.autograd import no_autocast, sum_dtype
 
@@ -91,6 +91,7 @@ def balance_loss(
     elif kind == "cv":
         losses = _root(_squared_variation(usage))
     else:
+        _check_known(kind, "entropy", LOSSES)
         present = (tokens > 0).sum().clamp_min(1)
         losses = _entropy(usage).sum() / present - _entropy(usage.sum(0) / present)
     return coef * losses.sum()
@@ -102,7 +103,16 @@ def _logits(x: Tensor, centroids: Tensor, kind: str) -> Tensor:
     if kind == "laplace_l1":
         return -(x - centroids).abs().sum(-1)
     squared = (x - centroids).square().sum(-1)
-    return -squared if kind == "gaussian" else -_root(squared)
+    if kind == "gaussian":
+        return -squared
+    _check_known(kind, "laplace", GATES)
+    return -_root(squared)
+
+
+def _check_known(kind: str, last: str, kinds: tuple[str, ...]) -> None:
+    """A kind that no earlier branch took must not pass for the last."""
+    if kind != last:
+        raise ValueError(f"kind must be one of {kinds}, got {kind!r}")
 
 
 def _root(x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from fusemoe_kernels.ops.gate.gpu.select import (
+    GAUSSIAN,
     LAPLACE,
     LAPLACE_L1,
     SOFTMAX,
@@ -27,8 +28,12 @@ def _factors(
     if GATE == LAPLACE:
         apart = logits != 0
         factors = tl.where(apart, factors, 0.0) / tl.where(apart, logits * temperature, 1.0)
-    elif GATE != SOFTMAX:
-        factors *= -1 if GATE == LAPLACE_L1 else -2
+    elif GATE == LAPLACE_L1:
+        factors *= -1
+    elif GATE == GAUSSIAN:
+        factors *= -2
+    else:
+        tl.static_assert(GATE == SOFTMAX, "unknown gate")
     if TF32:  # rounded here, so that the products and the plain sums see the same values
         factors = round_to_tf32(factors)
     return factors

@@ -126,6 +126,7 @@ def finish_kernel(
                 if LOSS == SWITCH:
                     slope = experts * load / (K * tokens)
                 else:
+                    tl.static_assert(LOSS == ENTROPY, "unknown loss")
                     slope = (_log_or_zero(overall / present) - _log_or_zero(usage)) / present
                 loss += tl.sum(usage * slope)
             # A softmax ignores what its slopes have in common, and that would only cost digits.

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 
 from fusemoe_kernels.ops.gate.gpu.select import (
+    GAUSSIAN,
+    LAPLACE,
     LAPLACE_L1,
     SOFTMAX,
     load_float,
@@ -26,6 +28,7 @@ def _terms(x: tl.tensor, centroid: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
     elif GATE == LAPLACE_L1:
         terms = tl.abs(x - centroid)
     else:
+        tl.static_assert(GATE == LAPLACE or GATE == GAUSSIAN, "unknown gate")  # noqa: SIM109
         terms = (x - centroid) * (x - centroid)
     return terms
 

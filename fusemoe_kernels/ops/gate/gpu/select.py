@@ -11,6 +11,7 @@ from fusemoe_kernels.ops.gate.gating import GATES
 
 LAPLACE = tl.constexpr(GATES.index("laplace"))
 LAPLACE_L1 = tl.constexpr(GATES.index("laplace_l1"))
+GAUSSIAN = tl.constexpr(GATES.index("gaussian"))
 SOFTMAX = tl.constexpr(GATES.index("softmax"))
 _TAKEN = tl.constexpr(-(2**31))
 _NAN = tl.constexpr(2**31 - 1)
@@ -74,9 +75,11 @@ def store_choices(
 ) -> None:
     """Store the three outputs, given each pair's sum over the width. The tile has all experts."""
     if GATE == LAPLACE:
-        sums = tl.sqrt_rn(sums)
-    if GATE != SOFTMAX:
+        sums = -tl.sqrt_rn(sums)
+    elif GATE == LAPLACE_L1 or GATE == GAUSSIAN:  # noqa: SIM109
         sums = -sums
+    else:
+        tl.static_assert(GATE == SOFTMAX, "unknown gate")
     values = tl.where(real, tl.div_rn(sums, tl.full(sums.shape, temperature, tl.float32)), 0.0)
     at = rows * experts + e
     tl.store(logits + at, values, live & (e < experts))
