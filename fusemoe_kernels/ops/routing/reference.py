@@ -106,7 +106,8 @@ def _check_range(name: str, indices: Tensor, num_experts: int) -> None:
         return
     outside = (indices.long() < -1) | (indices.long() >= num_experts)
     message = f"{name} must be -1 or an expert below num_experts"
-    if indices.device.type != "cpu" or torch.compiler.is_compiling():
+    # Other devices wait for the answer: Apple's MPS has no assertion of its own in torch 2.11.
+    if indices.device.type in ("cuda", "meta") or torch.compiler.is_compiling():
         assert_on_device(~outside.any(), message)
     elif outside.any():
         raise ValueError(f"{message} = {num_experts}, got {indices[outside][0].item()}")
