@@ -1,14 +1,15 @@
 """How an operation is compared with its reference, by `fusemoe-kernels check` and by the tests."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from fusemoe_kernels.runtime.backend import use_backend
+from fusemoe_kernels.ops.experts.kernels import EXPERTS
+from fusemoe_kernels.runtime.backend import explain_backend, use_backend
 
 TOLERANCES = {torch.float32: 3e-6, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
@@ -45,20 +46,65 @@ def compare(function: Callable[..., Any], inputs: dict[str, Any]) -> list[Compar
     tolerance = max(TOLERANCES[dtype] for dtype in floats)
     output_grads: list[Tensor] = []
     found = dict(_results(function, inputs, None, output_grads))
+    products = _float32_products(_device_of(inputs))
     with use_backend("reference"):
         exact = dict(_results(function, inputs, torch.float64, output_grads))
         errors = {name: relative_error(found[name], exact[name]) for name in exact}
         allowed = dict.fromkeys(exact, tolerance)
         if any(error > tolerance for error in errors.values()):
-            for name, plain in _results(function, inputs, torch.float32, output_grads):
-                plain_error = relative_error(plain, exact[name])
+            with products:
+                plain = dict(_results(function, inputs, torch.float32, output_grads))
+            for name in exact:
+                plain_error = relative_error(plain[name], exact[name])
                 if tolerance < 2 * plain_error < 1:
                     allowed[name] = 2 * plain_error
     return [Comparison(name, errors[name], allowed[name]) for name in exact]
 
 
+def _float32_products(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Where the user allows TF32 on a GPU, makes PyTorch take it for every product.
+
+    cuBLAS declines it for some sizes, so PyTorch's error would otherwise depend on the card. And
+    attention's reference writes a matrix product as a broadcast multiplication and a sum.
+    """
+    allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    if not allowed or explain_backend(EXPERTS, device)[0] != "triton":
+        return contextlib.nullcontext()
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    aten = torch.ops.aten
+
+    class RoundedOperands(TorchDispatchMode):
+        def __torch_dispatch__(self, operator: Any, _: Any, args: Any, kwargs: Any = None) -> Any:
+            spread = operator is aten.mul.Tensor and _is_float(args[1]) and args[1].ndim > 2
+            if spread or operator.overloadpacket in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
+                args = (*args[:-2], *map(_round_to_tf32, args[-2:]))
+            return operator(*args, **kwargs or {})
+
+    return RoundedOperands()
+
+
+def _round_to_tf32(x: Tensor) -> Tensor:
+    if x.dtype != torch.float32:
+        return x
+    return torch.where(x == x, ((x.view(torch.int32) + 0x1000) & -0x2000).view(x.dtype), x)
+
+
+def _device_of(inputs: dict[str, Any]) -> torch.device:
+    return next(x.device for x in inputs.values() if _is_float(x))
+
+
 def _is_float(x: object) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()
+
+
+def _floats(result: object) -> Iterator[Tensor]:
+    """The floating tensors in nested tuples, lists and dictionaries."""
+    if isinstance(result, tuple | list | dict):
+        for part in result.values() if isinstance(result, dict) else result:
+            yield from _floats(part)
+    elif isinstance(result, Tensor) and result.is_floating_point():
+        yield result
 
 
 def _results(
@@ -72,10 +118,10 @@ def _results(
         name: x.detach().to(dtype or x.dtype).requires_grad_(x.requires_grad) if _is_float(x) else x
         for name, x in inputs.items()
     }
-    device = next(x.device for x in copies.values() if _is_float(x))
+    device = _device_of(copies)
     # Every run starts from the same random state, so that all drop the same elements.
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        outputs = [x for x in tree_leaves(function(**copies)) if _is_float(x)]
+        outputs = list(_floats(function(**copies)))
     for i, output in enumerate(outputs):
         yield "output" if len(outputs) == 1 else f"output {i}", output
 

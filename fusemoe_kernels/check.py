@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 import fusemoe_kernels as fk
 from fusemoe_kernels.accuracy import TOLERANCES, Comparison, compare
@@ -26,22 +27,29 @@ OPERATIONS = {
     TOKENS: "FuseMoE's stacking, mixing and pooling",
 }
 NUM_TOKENS, WIDTH, NUM_EXPERTS, TOP_K = 70, 37, 6, 2
+F32, F16, BF16 = TOLERANCES
 
 
 class Probe(NamedTuple):
     name: str
     function: Callable[..., Any]
     inputs: dict[str, Any]
+    # Where each case costs compiles, only these dtypes are taken by default. Between them, the
+    # cases still run every family in every dtype, and every kernel.
+    quick: tuple[torch.dtype, ...] = tuple(TOLERANCES)
 
 
-def run(device: str | None = None) -> int:
-    """Print the report for one device, or for the CPU and any GPU. Returns the exit status."""
+def run(device: str | None = None, everything: bool = False) -> int:
+    """Print the report for one device, or for the CPU and any GPU. Returns the exit status.
+
+    `everything` takes every case in every dtype, also where that means many more compiles.
+    """
     names = [device] if device else ["cpu", "cuda"][: 1 + torch.cuda.is_available()]
     failures = 0
     for name in names:
         chosen = torch.empty(0, device=name).device
         _print_backends(chosen)
-        failures += _print_errors(chosen)
+        failures += _print_errors(chosen, everything)
     print(
         f"{failures} results DIFFER from the reference."
         if failures
@@ -62,16 +70,28 @@ def _print_backends(device: torch.device) -> None:
         print(f"  {operations:47}{backend:11}{reason}")
 
 
-def _print_errors(device: torch.device) -> int:
+def _print_errors(device: torch.device, everything: bool) -> int:
     print("\nWorst relative error of the outputs and gradients, against float64")
     print(_table_row("", [str(dtype).removeprefix("torch.") for dtype in TOLERANCES]))
     print(_table_row("tolerance", [f"{tolerance:.0e}" for tolerance in TOLERANCES.values()]))
+    compiles = explain_backend(EXPERTS, device)[0] == "triton"
+    rows = list(zip(*(probes(dtype, device) for dtype in TOLERANCES), strict=True))
+    dtypes = [row[0].quick if compiles and not everything else tuple(TOLERANCES) for row in rows]
     failures = 0
-    for probes in zip(*(_probes(dtype, device) for dtype in TOLERANCES), strict=True):
-        worst = [_worst(probe) for probe in probes]
-        cells = [f"{w.error:.1e} {'ok' if w.passed else 'FAIL ' + w.name}" for w in worst]
-        print(_table_row(probes[0].name, cells), flush=True)
-        failures += sum(not w.passed for w in worst)
+    with tqdm(total=sum(map(len, dtypes)), unit="case", leave=False, disable=not compiles) as bar:
+        for row, taken in zip(rows, dtypes, strict=True):
+            bar.set_description(f"Compiling {row[0].name}")
+            cells = dict.fromkeys(TOLERANCES, "-")
+            for dtype, probe in zip(TOLERANCES, row, strict=True):
+                if dtype in taken:
+                    found = worst(probe)
+                    verdict = "ok" if found.passed else f"FAIL {found.name}"
+                    cells[dtype] = f"{found.error:.1e} {verdict}"
+                    failures += not found.passed
+                    bar.update()
+            bar.write(_table_row(row[0].name, list(cells.values())))
+    if compiles and not everything:
+        print("  (- is left out to save compiles; --all takes those too)")
     print()
     return failures
 
@@ -80,22 +100,23 @@ def _table_row(name: str, cells: list[str]) -> str:
     return f"  {name:34}" + "  ".join(cell.ljust(11) for cell in cells).rstrip()
 
 
-def _worst(probe: Probe) -> Comparison:
+def worst(probe: Probe) -> Comparison:
     return max(compare(probe.function, probe.inputs), key=lambda row: row.error / row.tolerance)
 
 
-def _probes(dtype: torch.dtype, device: torch.device) -> Iterator[Probe]:
+def probes(dtype: torch.dtype, device: torch.device) -> Iterator[Probe]:
+    """The cases, with the same inputs on every call."""
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int, scale: float = 1.0) -> Tensor:
         return (scale * torch.randn(shape, generator=generator)).to(device, dtype).requires_grad_()
 
-    for probes in (_attention, _gate, _routing, _experts):
-        yield from probes(normal)
+    for cases in (_attention, _gate, _routing, _experts):
+        yield from cases(normal)
     # Elsewhere these are several operations, with roundings in between that no tolerance covers.
-    for probes, family in ((_encoder, ATTENTION), (_tokens, TOKENS)):
+    for cases, family in ((_encoder, ATTENTION), (_tokens, TOKENS)):
         if explain_backend(family, device)[0] == "native":
-            yield from probes(normal)
+            yield from cases(normal)
 
 
 def _attention(normal: Callable[..., Tensor]) -> Iterator[Probe]:
@@ -110,7 +131,10 @@ def _attention(normal: Callable[..., Tensor]) -> Iterator[Probe]:
         "value": normal(2, 90, 82),
     }
     yield Probe(
-        "mtand_attention, large tiles", fk.mtand_attention, large | {"mask": normal(2, 90, 82) > 1}
+        "mtand_attention, large tiles",
+        fk.mtand_attention,
+        large | {"mask": normal(2, 90, 82) > 1},
+        (F32, BF16),
     )
 
 
@@ -131,12 +155,16 @@ def _gate(normal: Callable[..., Tensor]) -> Iterator[Probe]:
         "x": normal(NUM_TOKENS, WIDTH, scale=0.3),
         "centroids": normal(NUM_EXPERTS, WIDTH, scale=0.3),
     }
-    for kind in ("laplace", "laplace_l1", "gaussian", "softmax"):
-        yield Probe(f"topk_gate, {kind}", fk.topk_gate, inputs | {"k": TOP_K, "kind": kind})
+    quick = {"laplace": (F32, BF16), "laplace_l1": (F32,), "gaussian": (F16,), "softmax": (BF16,)}
+    for kind, dtypes in quick.items():
+        yield Probe(f"topk_gate, {kind}", fk.topk_gate, inputs | {"k": TOP_K, "kind": kind}, dtypes)
     logits = {"logits": normal(NUM_TOKENS, NUM_EXPERTS)}
-    yield Probe("topk_select", fk.topk_select, logits | {"k": TOP_K})
+    yield Probe("topk_select", fk.topk_select, logits | {"k": TOP_K}, (F32,))
     yield Probe(
-        "balance_loss", lambda logits: fk.balance_loss(fk.topk_select(logits, TOP_K)), logits
+        "balance_loss",
+        lambda logits: fk.balance_loss(fk.topk_select(logits, TOP_K)),
+        logits,
+        (F32,),
     )
 
 
@@ -161,11 +189,11 @@ def _routing(normal: Callable[..., Tensor]) -> Iterator[Probe]:
 def _experts(normal: Callable[..., Tensor]) -> Iterator[Probe]:
     """These sizes each take other kernels or tiles on a GPU."""
     stacked = functools.partial(normal, NUM_EXPERTS, scale=0.2)
-    for name, tokens, width, hidden, dropout_p in [
-        ("odd sizes, dropout", 200, WIDTH, 41, 0.2),
-        ("few rows", 5, 264, 72, 0.0),
-        ("narrow", 600, 128, 128, 0.0),
-        ("wide", 300, 264, 136, 0.0),
+    for name, tokens, width, hidden, dropout_p, quick in [
+        ("odd sizes, dropout", 200, WIDTH, 41, 0.2, (F32, F16)),
+        ("few rows", 5, 264, 136, 0.0, (BF16,)),
+        ("narrow", 600, 128, 128, 0.0, (BF16,)),
+        ("wide", 300, 264, 136, 0.0, (F32, BF16)),
     ]:
         indices = normal(tokens, NUM_EXPERTS - 1).argsort(-1)[:, :TOP_K]
         plan = fk.reference.route(indices, NUM_EXPERTS)
@@ -176,9 +204,9 @@ def _experts(normal: Callable[..., Tensor]) -> Iterator[Probe]:
         }
         up = {"w1": stacked(hidden, width), "b1": stacked(hidden)}
         down = {"w2": stacked(width, hidden), "b2": stacked(width), "dropout_p": dropout_p}
-        yield Probe(f"expert_ffn, {name}", fk.expert_ffn, routed | up | down)
-    linear = {"rows": normal(plan.num_rows, width), "weight": up["w1"], "bias": up["b1"]}
-    yield Probe("grouped_linear", fk.grouped_linear, linear | {"plan": plan})
+        yield Probe(f"expert_ffn, {name}", fk.expert_ffn, routed | up | down, quick)
+    linear = {"rows": normal(plan.num_rows, hidden), "weight": down["w2"], "bias": down["b2"]}
+    yield Probe("grouped_linear", fk.grouped_linear, linear | {"plan": plan}, (BF16,))
 
 
 def _tokens(normal: Callable[..., Tensor]) -> Iterator[Probe]:

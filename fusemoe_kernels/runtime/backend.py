@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from fusemoe_kernels.runtime.availability import obstacle
 from fusemoe_kernels.runtime.checks import check_choice
+from fusemoe_kernels.runtime.private import transforming
 
 BACKENDS = ("auto", "reference", "triton", "native")
 
@@ -64,14 +64,9 @@ def exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def _transforming() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work. Both need plain torch ops."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def choose_backend(family: Family, *tensors: Tensor | None) -> str:
     """The backend for a call on these tensors, which are on the device of the first."""
-    if exporting() or _transforming():
+    if exporting() or transforming(tensors):
         return "reference"
     for tensor in tensors:
         if tensor is not None and tensor.dtype == torch.float64:
