@@ -12,6 +12,7 @@ import hypothesis
 import fusemoe_kernels as fk
 from fusemoe_kernels.runtime import kernel_op
 from fusemoe_kernels.runtime.availability import native_module
+from tests.support.guard import Launches, assert_kernels_ran, choices_of_backend
 from tests.support.interpreter import quick_interpreter  # noqa: F401
 from tests.support.simulator.card import simulated_gpu
 from tests.support.targets import KERNEL_TARGETS
@@ -25,6 +26,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+torch.backends.cuda.matmul.allow_tf32 = False  # NVIDIA's containers allow TF32 by default
 
 
 def pytest_runtest_setup(item):
@@ -53,10 +55,11 @@ def on_the_simulator():
 @pytest.fixture
 def launches(monkeypatch):
     """The (operator, backend) of each kernel operator that runs during the test."""
-    record, launch = [], kernel_op.launch
+    record, launch = Launches(), kernel_op.launch
 
     def recording(family, name, backend, device, arguments):
         record.append((name, backend))
+        record.by_family.add((family.name, backend))
         launch(family, name, backend, device, arguments)
 
     monkeypatch.setattr(kernel_op, "launch", recording)
@@ -67,19 +70,17 @@ def launches(monkeypatch):
 def target(request, launches):
     """Runs the test on each kernel backend, and fails it if no kernel of that backend ran.
 
+    In a family's own folder it must be a kernel of that family: a test's `fk.route` proves nothing
+    about the experts. Elsewhere, every family that was given kernels must have launched one.
     Make tensors on `target.device`. Choose others with `@on_targets(...)`.
     """
     chosen, native = request.param, native_module()
     before = native.instruction_set()
     native.use_instruction_set(chosen.instruction_set or before)
-    with fk.use_backend(chosen.backend):
+    with fk.use_backend(chosen.backend), choices_of_backend() as choices:
         yield chosen
     native.use_instruction_set(before)
-    ran = {backend for _, backend in launches}
-    if chosen.backend == "reference":
-        assert not ran
-    else:
-        assert chosen.backend in ran, f"no {chosen.backend} kernel ran"
+    assert_kernels_ran(chosen.backend, request.path.parent.name, choices, launches.by_family)
 
 
 @pytest.fixture

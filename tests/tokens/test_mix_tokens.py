@@ -82,7 +82,7 @@ def test_a_block_equals_its_parts_and_calls_those_with_hooks(target, launches, m
     assert ("mix_backward", "native") in launches
 
 
-def test_a_pruned_mixer_follows_its_weights(target):
+def test_a_pruned_mixer_follows_its_weights():
     block, (x,) = make_block("cross")
     prune.l1_unstructured(block.mixer, "weight", 0.5)
     before = block(x)[0]
