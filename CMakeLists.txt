@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.22)
 set(CMAKE_BUILD_TYPE Release CACHE STRING "")
 project(fusemoe_kernels LANGUAGES CXX)
 
@@ -21,7 +21,6 @@ if(FUSEMOE_CUDA)
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 
 include_directories(csrc)
@@ -32,8 +31,14 @@ if(FUSEMOE_SANITIZE)
 endif()
 
 file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp)
-# No link-time optimisation: it would inline code across instruction sets.
-pybind11_add_module(_native MODULE NO_EXTRAS ${binding_sources})
+if(FUSEMOE_PYBIND11_INCLUDE)  # bare headers, such as those that torch includes
+  Python_add_library(_native MODULE WITH_SOABI ${binding_sources})
+  target_include_directories(_native SYSTEM PRIVATE ${FUSEMOE_PYBIND11_INCLUDE})
+else()
+  find_package(pybind11 CONFIG REQUIRED)
+  # No link-time optimisation: it would inline code across instruction sets.
+  pybind11_add_module(_native MODULE NO_EXTRAS ${binding_sources})
+endif()
 
 # The CPU kernels are compiled once for each instruction set. The linker keeps the first copy of
 # an inline function that they share, so the plainest set must come first.

@@ -33,6 +33,10 @@ bench: native
 bench-gpu:
 	$(MAKE) bench ARGS="--record --minutes 7 $(ARGS)"
 
+# With the torch, Triton, nvcc, CMake and pytest that are there. Run it again until nothing is left.
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu_report $(ARGS)
+
 report: native
 	python -m benchmarks.report
 

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import importlib.metadata
 import platform
 import re
 import time
@@ -18,8 +17,10 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def describe():
     versions = {"python": platform.python_version(), "torch": torch.__version__}
     if DEVICE == "cuda":
+        import triton
+
         hardware = torch.cuda.get_device_name()
-        versions["triton"] = importlib.metadata.version("triton")
+        versions["triton"] = triton.__version__
     else:
         threads = torch.get_num_threads()
         hardware = f"{_processor()}, {native_module().instruction_set()}, {threads} threads"

@@ -75,6 +75,11 @@ def table(all_races, columns=CASE):
     return _markdown([_line(race, columns) for race in all_races]) + "\n\n" + summary
 
 
+def verdict(race):
+    """One race in a line."""
+    return "; ".join(f"{name} {cell}" for name, cell in _line(race, ()).items() if cell)
+
+
 def growth_table(growth):
     return _markdown(
         [

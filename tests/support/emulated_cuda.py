@@ -5,7 +5,7 @@ import importlib.util
 import sysconfig
 from pathlib import Path
 
-import pybind11
+import torch
 
 from fusemoe_kernels.runtime import kernel_op
 from tests.support.building import ROOT, build_library
@@ -24,7 +24,7 @@ def emulated_module():
         *ROOT.glob("csrc/cuda/*"),
     ]
     includes = [EMULATOR, ROOT / "csrc", ROOT / "python"]
-    includes += [pybind11.get_include(), sysconfig.get_path("include")]
+    includes += [Path(torch.__file__).parent / "include", sysconfig.get_path("include")]  # pybind11
     flags = ["-std=c++17", "-O1", "-fvisibility=hidden", "-DFK_WITH_CUDA"]
     flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # as on a GPU
     flags += [f"-I{path}" for path in includes]
