@@ -82,8 +82,9 @@ def test_a_block_equals_its_parts_and_calls_those_with_hooks(target, launches, m
     assert ("mix_backward", "native") in launches
 
 
-def test_a_pruned_mixer_follows_its_weights():
+def test_a_pruned_mixer_follows_its_weights(target):
     block, (x,) = make_block("cross")
+    block(x)  # on the kernels, which the block must leave once it is pruned
     prune.l1_unstructured(block.mixer, "weight", 0.5)
     before = block(x)[0]
     block.mixer.weight_orig.detach().mul_(2)
