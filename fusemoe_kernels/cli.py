@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command == "check":
         from fusemoe_kernels.check import run
 
-        return run(arguments.device)
+        return run(arguments.device, arguments.all)
     threads_before = torch.get_num_threads()
     try:
         torch.set_num_threads(arguments.threads)
@@ -70,7 +70,14 @@ def _parser() -> argparse.ArgumentParser:
         )
         return own
 
-    command("check", "show which backend serves each operation, and compare it with the reference")
+    checking = command(
+        "check", "show which backend serves each operation, and compare it with the reference"
+    )
+    checking.add_argument(
+        "--all",
+        action="store_true",
+        help="every case in every dtype; on a GPU that takes about twice the compiles",
+    )
     training = command("train", "train FuseMoE to predict ICU mortality, and score it")
     comparing = command(
         "compare-gates", "train with three gates and three seeds, and print a table"

@@ -136,9 +136,10 @@ def test_a_bad_option_is_named(command, capsys):
     assert f"argument {command.split()[1]}" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("options", "status"), [([], 3), (["--device", "cpu"], 4)])
+@pytest.mark.parametrize(("options", "status"), [([], 3), (["--device", "cpu", "--all"], 4)])
 def test_check_exits_with_the_checks_status(options, status, monkeypatch):
-    check = types.SimpleNamespace(run={None: 3, "cpu": 4}.get)
+    statuses = {(None, False): 3, ("cpu", True): 4}
+    check = types.SimpleNamespace(run=lambda *arguments: statuses[arguments])
     monkeypatch.setitem(sys.modules, "fusemoe_kernels.check", check)
     monkeypatch.setattr(sys, "argv", ["fusemoe-kernels", "check", *options])
     with pytest.raises(SystemExit, match=str(status)):

@@ -52,6 +52,22 @@ def test_equals_the_usual_loop(max_grad_norm):
     assert [group["lr"] for group in step.optimizer.param_groups] == [recipe.lr, recipe.lr * 0.1]
 
 
+def test_a_kmeans_gate_trains_and_the_average_has_its_centroids():
+    recipe = demo.Recipe(gate="kmeans")
+    model, batches = model_and_batches(recipe, "cpu")
+    usual, step = copy.deepcopy(model), demo.TrainingStep(model, recipe)
+    before = model.blocks[0].moe.gate.centroids.clone()
+    optimizer = torch.optim.SGD(usual.parameters(), lr=0)
+    torch.manual_seed(0)
+    sum(part.sum() for part in usual(batches[0][0])).backward()
+    optimizer.step()
+    torch.manual_seed(0)
+    step(*batches[0])
+    found = step.averaged_model().blocks[0].moe.gate.centroids
+    assert not torch.equal(found, before)
+    assert_close(found, usual.blocks[0].moe.gate.centroids)
+
+
 def test_a_step_that_no_longer_holds_the_parameters_says_so():
     model, batches = model_and_batches(demo.Recipe(), "cpu")
     first, _ = (demo.TrainingStep(model, demo.Recipe()) for _ in range(2))
