@@ -28,21 +28,31 @@ struct LeftWords {
 };
 
 // Word (step, j) is at words[step * advance + j], and whole vectors may be read.
-struct RightWords {
-  const float* words;
+template <class T>
+struct RightOf {
+  const T* words;
   int64_t advance;
+};
+using RightWords = RightOf<float>;
+
+// Nothing to do during a product.
+struct Idle {
+  static constexpr int64_t kPeriod = 0;
 };
 
 // c[i, j] (+)= the sum over steps of a(i, step) * b(step, j), for the first `columns` columns.
-template <class Arithmetic, int kRows, int kVectors>
-FK_INLINE void outer_products(const LeftWords a, const RightWords b, int64_t steps, float* c,
-                              int64_t c_stride, int64_t columns, bool add) {
+// It calls meanwhile() every Meanwhile::kPeriod steps, until that returns false.
+template <class Arithmetic, int kRows, int kVectors, class T = float, class Meanwhile = Idle>
+FK_INLINE void outer_products(const LeftWords a, const RightOf<T> b, int64_t steps, float* c,
+                              int64_t c_stride, int64_t columns, bool add,
+                              Meanwhile&& meanwhile = {}) {
   Vec sums[kRows][kVectors];
   FK_UNROLL for (int i = 0; i < kRows; ++i) {
     FK_UNROLL for (int v = 0; v < kVectors; ++v) sums[i][v] = Vec{};
   }
-  const float *left = a.words, *right = b.words;
-  for (int64_t step = 0; step < steps; ++step, left += a.advance, right += b.advance) {
+  const float* left = a.words;
+  const T* right = b.words;
+  const auto take_step = [&]() __attribute__((always_inline)) {
     Vec terms[kVectors];
     FK_UNROLL for (int v = 0; v < kVectors; ++v) terms[v] = load(right + v * kLanes);
     FK_UNROLL for (int i = 0; i < kRows; ++i) {
@@ -51,7 +61,13 @@ FK_INLINE void outer_products(const LeftWords a, const RightWords b, int64_t ste
         sums[i][v] = Arithmetic::multiply_add(factor, terms[v], sums[i][v]);
       }
     }
-  }
+    left += a.advance, right += b.advance;
+  };
+  if constexpr (constexpr int64_t kPeriod = std::decay_t<Meanwhile>::kPeriod; kPeriod > 0)
+    for (; steps >= kPeriod && meanwhile(); steps -= kPeriod) {
+      _Pragma("GCC unroll 1") for (int64_t step = 0; step < kPeriod; ++step) take_step();
+    }
+  for (int64_t step = 0; step < steps; ++step) take_step();
   FK_UNROLL for (int i = 0; i < kRows; ++i) {
     FK_UNROLL for (int v = 0; v < kVectors; ++v) {
       float* const place = c + i * c_stride + v * kLanes;

@@ -41,6 +41,8 @@ struct BFloat16Pairs {
 
   template <class T>
   static FK_INLINE Vec along(const T* row, int64_t count) {
+    if (std::is_same_v<T, BFloat16> && count >= 2 * kLanes)
+      return load(reinterpret_cast<const float*>(row));  // its pairs are the words already
     return rounded(load(row, count), count > kLanes ? load(row + kLanes, count - kLanes) : Vec{});
   }
   template <class T>

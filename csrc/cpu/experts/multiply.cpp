@@ -10,6 +10,10 @@ constexpr int64_t kPassRows = 528, kPassSteps = 256, kRightWords = 256 * 256;
 constexpr int64_t kLeftWords = (kPassRows + 32) * (kPassSteps + 32);
 // With few rows, a pass reads long stretches of the weight: 16 whole rows, or 4,096 of each.
 constexpr int64_t kStreamedRows = 16, kDotDepth = 4096;
+// Up to kLookaheadRows, waiting for a large weight would be much of a product's time. It is then
+// packed in small parts, each fetched during the one before. A part that is cut across the weight's
+// rows is twice as wide, since memory gives short stretches slowly.
+constexpr int64_t kLookaheadRows = 264, kLargeWeight = 1 << 18, kLookaheadWords = 64 * kPassSteps;
 static_assert(kFewRows * Tile::stride_for(kDotDepth) <= kLeftWords);
 
 // Kept for the thread's lifetime, since fresh pages would cost more than a small product.
@@ -53,25 +57,32 @@ void prefetch_for_writing(const Matrix& out, Range rows, Range columns) {
 }
 
 // The micro-kernel over a whole result. The columns from j on are at b.words + j * column_words.
-template <class Arithmetic>
-__attribute__((flatten)) void fill_tiles(const LeftWords& a, const RightWords& b,
-                                         int64_t column_words, int64_t steps,
-                                         const Result& result) {
+// Meanwhile `next` is fetched into the cache.
+template <class Arithmetic, class T>
+__attribute__((flatten)) void fill_tiles(const LeftWords& a, const RightOf<T>& b,
+                                         int64_t column_words, int64_t steps, const Result& result,
+                                         const Matrix& next) {
   const Matrix& sums = result.sums;
+  Lookahead lookahead(
+      next, ceil_div(sums.rows, kTileRows) * ceil_div(sums.columns, kTileColumns) * steps);
   alignas(64) float passing[kTileRows * kTileColumns];
   const bool passes = result.out && !result.add;
   const int64_t stride = passes ? kTileColumns : sums.stride;
   for_each_part({0, sums.rows}, kTileRows, [&](Range rows) {
     const LeftWords left{a.words + rows.first * a.stride, a.stride, a.advance};
     for_each_part({0, sums.columns}, kTileColumns, [&](Range columns) {
-      const RightWords right{b.words + columns.first * column_words, b.advance};
+      const RightOf<T> right{b.words + columns.first * column_words, b.advance};
       float* const tile = passes ? passing : sums.row(rows.first) + columns.first;
       if (result.out) prefetch_for_writing(result.out, rows, columns);
       with_constant<kTileRows>(rows.count, [&](auto height) {
-        with_constant<kTileVectors>(ceil_div(columns.count, kLanes), [&](auto vectors) {
+        const auto fill = [&](auto vectors) {
           fill_tile<Arithmetic, decltype(height)::value, decltype(vectors)::value>(
-              left, right, steps, tile, stride, columns.count, result.add);
-        });
+              left, right, steps, tile, stride, columns.count, result.add, lookahead);
+        };
+        if constexpr (std::is_same_v<T, float>)
+          with_constant<kTileVectors>(ceil_div(columns.count, kLanes), fill);
+        else  // read in place, which is only done for whole tiles
+          fill(std::integral_constant<int, kTileVectors>{});
       });
       if (result.out) deliver(tile, stride, result, rows, columns);
     });
@@ -85,8 +96,25 @@ void multiply_packed(Product product, const Matrix& a, const Matrix& b, const Re
   const int64_t depth = a_turned ? a.rows : a.columns, width = result.sums.columns;
   const int64_t pass_depth =
       streamed ? kStreamedRows : even_part(depth, kPassSteps * Arithmetic::kDepth, 32);
-  // A streamed float32 weight is read in place, as far as it fills whole vectors.
-  const int64_t in_place = streamed && b.dtype == DType::kFloat32 ? width / kLanes * kLanes : 0;
+  const bool looks_ahead = !a_turned && a.rows <= kLookaheadRows && depth * width >= kLargeWeight;
+  // A streamed weight is read in place, as far as it fills whole vectors, or in 16 bits whole
+  // tiles.
+  const bool wide = b.dtype == DType::kFloat32;
+  const int64_t unit = wide ? kLanes : kTileColumns;
+  const int64_t in_place = streamed && (wide || looks_ahead) ? width / unit * unit : 0;
+  const auto part_of_b = [&](Range summed, Range columns) {
+    return b_turned ? b.columns_in(summed).rows_in(columns) : b.rows_in(summed).columns_in(columns);
+  };
+  // The part of the weight that is read after this one. The last is followed by the caller's next.
+  const auto part_after = [&](Range summed, Range columns) {
+    if (!looks_ahead) return Matrix{};
+    const Range beside{columns.end(), std::min(columns.count, width - columns.end())};
+    const Range below{summed.end(), std::min(pass_depth, depth - summed.end())};
+    if (beside.count > 0 && !streamed) return part_of_b(summed, beside);
+    if (below.count > 0) return part_of_b(below, {0, columns.count});
+    return part_of_b({0, std::min(pass_depth, depth)}, {width, columns.count});
+  };
+  const int64_t right_words = !looks_ahead ? kRightWords : kLookaheadWords * (b_turned ? 1 : 2);
   Workspace& space = workspace();
 
   for_each_part({0, result.sums.rows}, kPassRows, [&](Range rows) {
@@ -97,18 +125,19 @@ void multiply_packed(Product product, const Matrix& a, const Matrix& b, const Re
       const LeftWords left =
           pack_left<Arithmetic>(a_turned ? a_rows.rows_in(summed) : a_rows.columns_in(summed),
                                 a_turned, space.left.data());
-      const Matrix right = b_turned ? b.columns_in(summed) : b.rows_in(summed);
       if (in_place > 0)
-        fill_tiles<Arithmetic>(left, {right.row(0), right.stride}, 1, steps,
-                               term.columns_in({0, in_place}));
+        with_float_type(b.dtype, [&](auto type) {
+          const RightOf<decltype(type)> right{b.row<decltype(type)>(summed.first), b.stride};
+          fill_tiles<Floats>(left, right, 1, steps, term.columns_in({0, in_place}),
+                             part_after(summed, {0, in_place}));
+        });
       if (in_place == width) return;
 
-      const int64_t widest = kRightWords / steps / kTileColumns * kTileColumns;
+      const int64_t widest = right_words / steps / kTileColumns * kTileColumns;
       for_each_part({in_place, width - in_place}, widest, [&](Range columns) {
-        pack_right<Arithmetic>(b_turned ? right.rows_in(columns) : right.columns_in(columns),
-                               b_turned, space.right.data());
-        fill_tiles<Arithmetic>(left, {space.right.data(), kTileColumns}, steps, steps,
-                               term.columns_in(columns));
+        pack_right<Arithmetic>(part_of_b(summed, columns), b_turned, space.right.data());
+        fill_tiles<Arithmetic>(left, RightWords{space.right.data(), kTileColumns}, steps, steps,
+                               term.columns_in(columns), part_after(summed, columns));
       });
     });
   });
@@ -121,13 +150,14 @@ void multiply_by_dots(const Matrix& a, const Matrix& b, const Result& result) {
     const LeftWords left = pack_left<Floats>(a.columns_in(summed), false, workspace().left.data());
     with_float_type(b.dtype, [&](auto type) {
       using T = decltype(type);
-      for (int64_t j = 0; j < c.columns; j += kTileVectors)
+      const int64_t gap = ceil_div(c.columns, kTileVectors);
+      for (int64_t j = 0; j < gap; ++j)
         for (int64_t i = 0; i < c.rows; i += kTileRows)
           with_constant<kTileRows>(c.rows - i, [&](auto rows) {
-            dot_products<T, decltype(rows)::value>({left.words + i * left.stride, left.stride, 1},
-                                                   b.row<T>(j) + summed.first, b.stride,
-                                                   summed.count, c.row(i) + j, c.stride,
-                                                   c.columns - j, result.add || summed.first > 0);
+            dot_products<T, decltype(rows)::value>(
+                {left.words + i * left.stride, left.stride, 1}, b.row<T>(j) + summed.first,
+                b.stride, summed.count, c.row(i) + j, c.stride, gap, ceil_div(c.columns - j, gap),
+                result.add || summed.first > 0);
           });
     });
   });
