@@ -12,6 +12,7 @@ from fusemoe_kernels.ops.experts.per_expert import (
     shape_and_device,
     summary,
 )
+from fusemoe_kernels.ops.experts.transposed import transposed_product
 from fusemoe_kernels.ops.routing.plan import RoutingPlan, check_rows, check_tokens, check_weights
 from fusemoe_kernels.ops.routing.trust import check_contents
 from fusemoe_kernels.runtime.autograd import autocast_dtype
@@ -38,6 +39,13 @@ def grouped_linear(
     backend = choose_backend(EXPERTS, rows)
     if backend == "reference":
         return reference.grouped_linear(rows, weight, bias, plan)
+    if isinstance(weight, Tensor) and not weight.is_contiguous() and weight.mT.is_contiguous():
+        out = transposed_product(rows, weight, plan, backend)
+        if bias is None:
+            return out
+        # As the weight of an input that is always 1, the bias reaches only the rows in use.
+        columns = bias[..., None] if isinstance(bias, Tensor) else [own[:, None] for own in bias]
+        return out + linear(backend, rows.new_ones(rows.shape[0], 1), listed(columns), [], plan)
     return linear(backend, rows, *layer, plan)
 
 

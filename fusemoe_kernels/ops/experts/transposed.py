@@ -1,0 +1,45 @@
+"""`grouped_linear` on weights that are stored as [E, in, out], without copying them.
+
+To a Linear layer with that stored weight, `rows @ stored[e]` is the gradient of its input. So its
+backward operator gives our result, and its forward operator gives the gradient of our rows.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusemoe_kernels.ops.experts import kernels
+from fusemoe_kernels.ops.routing.plan import RoutingPlan
+from fusemoe_kernels.runtime.autograd import apply, autocast_dtype, for_each_input, save, saved
+
+
+def transposed_product(rows: Tensor, weight: Tensor, plan: RoutingPlan, backend: str) -> Tensor:
+    """`grouped_linear` without a bias, on arguments that it has checked."""
+    groups = plan.counts, plan.offsets, plan.choices
+    return apply(_TransposedProduct, rows.to(autocast_dtype(rows)), weight.mT, *groups, backend)
+
+
+class _TransposedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, stored: Tensor, *rest: Any) -> Tensor:
+        *groups, backend = rest
+        save(ctx, backend, rows, stored, *groups)
+        unread = rows.new_empty(rows.shape[0], stored.shape[2])  # it only gives the result's shape
+        return kernels.grouped_product_backward(
+            backend, rows, unread, [stored], [], *groups, [True, False, False]
+        )[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, stored, *groups = saved(ctx)
+        rows_grad = stored_grad = None
+        if ctx.needs_input_grad[0]:
+            rows_grad = kernels.grouped_product(
+                ctx.backend, grad, [stored], [], *groups, grad.dtype
+            )
+        if ctx.needs_input_grad[1]:
+            stored_grad = kernels.grouped_product_backward(
+                ctx.backend, rows, grad, [stored], [], *groups, [False, True, False]
+            )[1]
+        return for_each_input(ctx, (rows_grad, stored_grad))
