@@ -23,11 +23,8 @@ py::object call(py::handle object, PyObject* method) {
   return result;
 }
 
-// Whether the storage reaches the last element. That of torch's lazy zeros does not, nor one that
-// was freed or shrunk under the tensor.
+// Whether the storage reaches the last element. It may have been freed or shrunk under the tensor.
 bool is_stored(PyObject* tensor, const dlpack::View& view) {
-  if (is_empty(view)) return true;
-  if (!view.base) return false;
   int64_t last = PyLong_AsLongLong(call(tensor, storage_offset).ptr());
   for (int axis = 0; axis < view.rank; ++axis) last += (view.size[axis] - 1) * view.stride[axis];
   const int64_t held = PyLong_AsLongLong(call(call(tensor, untyped_storage), nbytes).ptr());
@@ -35,14 +32,16 @@ bool is_stored(PyObject* tensor, const dlpack::View& view) {
 }
 
 // No subclass, and dense, in the memory of a CPU or a GPU.
-bool read_plain(PyObject* object, dlpack::View& view) {
+bool read_plain(PyObject* object, dlpack::View& view, bool measure_storage = true) {
   const void* const type = Py_TYPE(object);
   if (type != tensor_type && type != parameter_type) return false;
   if (!dlpack::read(object, view)) {
     PyErr_Clear();
     return false;
   }
-  return (view.device == dlpack::kCpu || view.device == dlpack::kCuda) && is_stored(object, view);
+  if (view.device != dlpack::kCpu && view.device != dlpack::kCuda) return false;
+  if (is_empty(view)) return true;
+  return view.base && (!measure_storage || is_stored(object, view));  // lazy zeros have no base
 }
 
 // As torch defines it: the stride of an axis of size 1 means nothing.
@@ -56,18 +55,21 @@ bool is_contiguous(const dlpack::View& view) {
 // Whether the memory holds the negatives of the values, as in `z.conj().imag`.
 bool is_negated(PyObject* tensor) { return call(tensor, is_neg).ptr() == Py_True; }
 
-bool is_ready(PyObject* argument, bool dense) {
+bool is_ready(PyObject* argument, bool dense, bool measure_storage) {
   for (Py_ssize_t i = 0; PyList_Check(argument) && i < PyList_GET_SIZE(argument); ++i)
-    if (!is_ready(PyList_GET_ITEM(argument, i), dense)) return false;
+    if (!is_ready(PyList_GET_ITEM(argument, i), dense, measure_storage)) return false;
   if (!is_tensor(argument)) return true;
   dlpack::View view;
-  return read_plain(argument, view) && (!dense || is_contiguous(view)) && !is_negated(argument);
+  if (!read_plain(argument, view, measure_storage)) return false;
+  const bool whole_numbers = view.kind == dlpack::kInt || view.kind == dlpack::kBool;
+  return (!dense || is_contiguous(view)) && (whole_numbers || !is_negated(argument));
 }
 
-// Bit i of `dense` says that argument i has to be contiguous.
-bool are_ready(const py::tuple& arguments, uint64_t dense) {
+// Bit i of `dense` says that argument i has to be contiguous. A tensor that has just had its
+// signature taken needs no `measure_storage`.
+bool are_ready(const py::tuple& arguments, uint64_t dense, bool measure_storage) {
   for (py::handle argument : arguments) {
-    if (!is_ready(argument.ptr(), dense & 1)) return false;
+    if (!is_ready(argument.ptr(), dense & 1, measure_storage)) return false;
     dense >>= 1;
   }
   return true;

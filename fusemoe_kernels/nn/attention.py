@@ -1,7 +1,5 @@
 """The mTAND layer: from an irregular series to features on a regular grid of times."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -112,14 +110,15 @@ class MultiTimeAttention(nn.Module):
         [B, Lq] in the unit of `times`, replaces the even grid.
         """
         refuse_per_sample_gradients(self)
-        _check_series(values, times, mask, query_times, *self._sizes())
-        dtype = autocast_dtype(self.key_weight)
+        own = self.frequencies, self.phases, self.key_weight
+        _check_series(values, times, mask, query_times, self.channels, self.time_range, *own)
+        dtype = autocast_dtype(own[2])
         if values.dtype != dtype:
             check_same("dtype", "values", autocast_dtype(values), "the layer", dtype)
             values = values.to(dtype)
         mask, dropout_p = boolean_mask(mask), self.dropout if self.training else 0.0
         folds = self.num_heads == 1 or (query_times is None and self._cheaper_to_fold())
-        weights = self._weights() if folds and query_times is None and values.is_cpu else None
+        weights = self._weights(*own) if folds and query_times is None and values.is_cpu else None
         if weights is not None and can_encode(values, times, weights):
             times, grid = self._unit_times(times, None)
             return encode_series(values, times, grid, mask, weights, self.num_heads, dropout_p)
@@ -154,7 +153,8 @@ class MultiTimeAttention(nn.Module):
         check_tensor("times", times, "B, Lk", FLOATS + INTEGERS)
         values = times.new_zeros((), dtype=autocast_dtype(self.key_weight))
         values = values.expand(*times.shape, self.channels)
-        _check_series(values, times, mask, query_times, *self._sizes())
+        own = self.frequencies, self.phases, self.key_weight
+        _check_series(values, times, mask, query_times, self.channels, self.time_range, *own)
         key, query, _ = self._embed(values, times, boolean_mask(mask), query_times)
         query, key = self._split_heads(query), self._split_heads(F.linear(key, self.key_weight))
         scores = (query @ key.mT).to(sum_dtype(query)) * query.shape[3] ** -0.5
@@ -169,10 +169,6 @@ class MultiTimeAttention(nn.Module):
             f"time_range={self.time_range}, counts={self.counts}, dropout={self.dropout}"
         )
 
-    def _sizes(self) -> tuple[Any, ...]:
-        """What the inputs are checked against."""
-        return self.channels, self.time_range, self.key_weight, self.frequencies, self.phases
-
     def _embed(
         self, values: Tensor, times: Tensor, mask: Tensor | None, query_times: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -183,14 +179,14 @@ class MultiTimeAttention(nn.Module):
         )
         return key, self.query_proj(query), count_features
 
-    def _weights(self) -> Weights | None:
+    def _weights(self, frequencies: Tensor, phases: Tensor, key_weight: Tensor) -> Weights | None:
         """None if a projection has to be called."""
         query, output, count = self.query_proj, self.output_proj, self.count_proj
         if not (is_stock(query, nn.Linear) and is_stock(output, nn.Linear)):
             return None
         if count is not None and not (is_stock(count, nn.Linear) and count.bias is None):
             return None
-        of_queries = self.frequencies, self.phases, query.weight, query.bias, self.key_weight
+        of_queries = frequencies, phases, query.weight, query.bias, key_weight
         return Weights(
             *of_queries, output.weight, output.bias, None if count is None else count.weight
         )

@@ -43,7 +43,10 @@ class StaticEncoder(nn.Module):
         if known.ndim == 1 or known.shape[1] != self.channels:
             known = (known[:, None] if known.ndim == 1 else known).expand_as(values)
         features = torch.cat([torch.where(known, values, 0), known], 1)
-        return self.output(features.to(dtype_of(self.output))).unsqueeze(1)
+        output = self.output
+        weight = getattr(output, "weight", None)  # a method, once it is quantised
+        dtype = weight.dtype if type(weight) is nn.Parameter else dtype_of(output)
+        return output(features.to(dtype)).unsqueeze(1)
 
 
 @once_per_signature

@@ -119,11 +119,15 @@ def check_stacked(name: str, x: Tensor, modalities: int, width: int) -> None:
         )
 
 
-@once_per_signature
 def check_token_mask(name: str, mask: Tensor | None, tokens_name: str, x: Tensor) -> None:
     if mask is not None:
-        check_tensor(name, mask, "...", None)
-        check_same("leading shape", name, mask.shape, tokens_name, x.shape[:-1])
+        _check_mask(name, mask, tokens_name, x)
+
+
+@once_per_signature
+def _check_mask(name: str, mask: Tensor, tokens_name: str, x: Tensor) -> None:
+    check_tensor(name, mask, "...", None)
+    check_same("leading shape", name, mask.shape, tokens_name, x.shape[:-1])
 
 
 def distinct_names(argument: str, names: Iterable[str]) -> tuple[str, ...]:

@@ -37,6 +37,7 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
         tensors = [i for i, p in enumerate(parameters) if p.annotation in _TENSORS]
         dense = [i for i in tensors if parameters[i].name not in strided]
         names = [parameter.name for parameter in parameters]
+        backward = name.endswith("_backward")  # what it reads was saved, and may have been freed
         first, dense_bits = tensors[0], sum(1 << i for i in dense)
 
         def fill(backend: str, arguments: tuple[Any, ...]) -> Any:
@@ -46,7 +47,7 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
             return result
 
         def run(backend: str, *given: Any) -> Any:
-            if not are_ready(given, 0):
+            if not are_ready(given, 0, True):
                 for i in tensors:
                     check_storage(names[i], given[i])
             arguments = list(given)
@@ -66,7 +67,7 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
         operator = getattr(torch.ops.fusemoe_kernels, name).default
 
         def call(backend: str, *arguments: Any) -> Any:
-            if needs_no_dispatcher(arguments, dense_bits):
+            if needs_no_dispatcher(arguments, dense_bits, backward):
                 return fill(backend, arguments)
             if not torch.compiler.is_compiling():
                 tell_flop_counters(name, names)

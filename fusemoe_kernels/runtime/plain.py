@@ -49,9 +49,10 @@ def once_per_signature(check: Check) -> Check:
     return cast(Check, remembering)
 
 
-def needs_no_dispatcher(arguments: tuple[Any, ...], dense: int) -> bool:
+def needs_no_dispatcher(arguments: tuple[Any, ...], dense: int, unchecked: bool = True) -> bool:
     """Whether torch's dispatcher would pass these arguments straight to an operator's kernel.
 
     Bit i of `dense` says that argument i must be contiguous. Tracers and modes show in the keys.
+    Tensors that are `unchecked` by `once_per_signature` in this call have their storage measured.
     """
-    return not is_compiling() and are_ready(arguments, dense) and dispatcher_is_idle()
+    return not is_compiling() and are_ready(arguments, dense, unchecked) and dispatcher_is_idle()

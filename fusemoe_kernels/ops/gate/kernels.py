@@ -58,12 +58,12 @@ def gate_backward(
     transposed: bool,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x and the centroids; the latter's, if `transposed`, stored as [D, E]."""
-    x_grad = x.new_empty(x.shape if wants_x else 0)
+    x_grad = x.new_empty(*(x.shape if wants_x else (0,)))
     if wants_centroids and transposed:
         *groups, experts, width = centroids.shape
         strides = (*[experts * width for _ in groups], 1, experts)
         return x_grad, centroids.new_empty_strided(centroids.shape, strides)
-    return x_grad, centroids.new_empty(centroids.shape if wants_centroids else 0)
+    return x_grad, centroids.new_empty(*(centroids.shape if wants_centroids else (0,)))
 
 
 @kernel_op(GATE)
@@ -90,7 +90,7 @@ def select_backward(
     over_all: bool,
 ) -> Tensor:
     """The gradient of the scores. Without `logits_grad`, it is that of the noise too."""
-    return logits.new_empty(logits.shape)
+    return logits.new_empty(*logits.shape)
 
 
 @kernel_op(GATE)
@@ -109,7 +109,7 @@ def balance_forward(
 
     The noise and its scale come together, and only for a smooth load.
     """
-    return weights.new_empty(()), weights.new_empty((groups, 2, logits.shape[1]))
+    return weights.new_empty(()), weights.new_empty(groups, 2, logits.shape[1])
 
 
 @kernel_op(GATE)
@@ -125,8 +125,8 @@ def balance_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of the weights, the logits, the noise and its scale."""
     return (
-        slopes.new_empty(indices.shape if loss == CV2 else 0),
-        logits.new_empty(0 if loss == CV2 and noise is None else logits.shape),
-        slopes.new_empty(0) if noise is None else noise.new_empty(noise.shape),
-        slopes.new_empty(0) if noise_scale is None else noise_scale.new_empty(noise_scale.shape),
+        slopes.new_empty(*(indices.shape if loss == CV2 else (0,))),
+        logits.new_empty(*((0,) if loss == CV2 and noise is None else logits.shape)),
+        slopes.new_empty(0) if noise is None else noise.new_empty(*noise.shape),
+        slopes.new_empty(0) if noise_scale is None else noise_scale.new_empty(*noise_scale.shape),
     )

@@ -23,8 +23,8 @@ def plan_routes(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The fields of a RoutingPlan, and the kernel's scratch table."""
     return (
-        indices.new_empty(indices.shape),
-        indices.new_empty(indices.shape),
+        indices.new_empty(*indices.shape),
+        indices.new_empty(*indices.shape),
         indices.new_empty(num_experts),
         indices.new_empty(num_experts + 1),
         indices.new_empty(rows),
@@ -46,7 +46,7 @@ def sum_choices(backend: str, y: Tensor, weights: Tensor | None, slots: Tensor) 
 def sum_choices_backward(
     backend: str, grad: Tensor, y: Tensor, weights: Tensor, slots: Tensor, choices: Tensor
 ) -> tuple[Tensor, Tensor]:
-    return y.new_empty(y.shape), weights.new_empty(weights.shape)
+    return y.new_empty(*y.shape), weights.new_empty(*weights.shape)
 
 
 @kernel_op(ROUTING)
@@ -66,4 +66,4 @@ def log_mixture_backward(
     mixture: Tensor,
     normalizers: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    return y.new_empty(y.shape), weights.new_empty(weights.shape)
+    return y.new_empty(*y.shape), weights.new_empty(*weights.shape)

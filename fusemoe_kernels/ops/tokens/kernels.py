@@ -52,7 +52,7 @@ def mix(
     eps: float,
     dropout_p: float,
 ) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(x.shape)
+    return x.new_empty(*x.shape), x.new_empty(*x.shape)
 
 
 @kernel_op(TOKENS)
