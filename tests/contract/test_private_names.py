@@ -28,7 +28,7 @@ from fusemoe_kernels.runtime import kernel_op
 
 ran, launch = set(), kernel_op.launch
 kernel_op.launch = lambda *arguments: (ran.add(arguments[1]), launch(*arguments))
-model = fk.nn.FuseMoE({"a": 2}, 1, width=8, num_queries=3, gate="kmeans", checkpoint=True)
+model = fk.nn.FuseMoE({"a": 2}, 1, width=8, num_queries=3, gate="kmeans")
 inputs = {"a": (torch.randn(3, 4, 2), torch.rand(3, 4), None)}
 x, centroids = torch.randn(2, 3, 4)
 
