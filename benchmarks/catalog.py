@@ -78,6 +78,10 @@ def named_workloads():
             direction=FORWARD,
         ),
         *(entry._replace(dtype=t) for t in DTYPES if t != MAIN_DTYPE for entry in firsts),
+        *(
+            Entry("compat MoE with Adam", name, stand_ins.mixture_step, shape)
+            for name, shape in stand_ins.STEPS.items()
+        ),
         *(_transformers_blocks() if transformers.HAS_TRANSFORMERS else []),
     ]
 

@@ -33,6 +33,7 @@ struct type_caster<fk::PerExpert<kRank>> {
 static const fk::CpuFamily family([](py::module_& cpu) {
   FK_BIND_CPU(cpu, grouped_product);
   FK_BIND_CPU(cpu, grouped_product_backward);
+  FK_BIND_CPU(cpu, add_weight_gradient);
   FK_BIND_CPU(cpu, ffn_forward);
   FK_BIND_CPU(cpu, ffn_backward);
 });

@@ -17,6 +17,12 @@ MIXTURES = {
     "paper, joint": ("joint", 2, 3, 6144, 512),
     "paper, permod": ("permod", 2, 3, 6144, 512),
 }
+# The same, and the number of calls whose gradients accumulate before the optimiser's step.
+STEPS = {
+    f"paper, {router}, {calls} accumulated": (router, 2, 3, 6144, 512, calls)
+    for calls in (16, 1)
+    for router in ("joint", "permod", "hierarchical")
+}
 
 
 def attention(shape, dtype, device, dropout=0.0):
@@ -42,26 +48,68 @@ def attention_with_dropout(shape, dtype, device):
 
 def mixture(shape, dtype, device):
     """float32 weights, under float16 autocast for a 16-bit dtype, with gradients accumulating."""
-    router, rows, modalities, width, hidden = shape
-    size = modalities * width
-    config = fusemoe.MoEConfig(
-        16, size, hidden, size, router, gating="laplace", num_modalities=modalities, dropout=0.0
-    )
-    with torch.device(device):
-        original = fusemoe.MoE(config)
-    x = [leaf(rows, width, dtype=torch.float32, device=device) for _ in range(modalities)]
+    original, x = _paper_layer(shape, device)
 
     def call(layer):
-        # Both sides draw the same noise, and so use the same experts.
-        (
-            torch.cuda.default_generators[0] if device == "cuda" else torch.default_generator
-        ).manual_seed(0)
+        _seed(device)
         with torch.autocast(device, torch.float16, enabled=dtype != torch.float32):
             return layer(x)
 
     case = _case(original, call, x, dtype)
     case.accumulate = True
     return case
+
+
+def mixture_step(shape, dtype, device):
+    """Calls and backward passes, then a step of default Adam and `zero_grad`.
+
+    The learning rate is 0, so that both sides keep the same weights. They share those, and Adam's
+    moments, which halves the memory and leaves the peak to the gradients and the temporaries.
+    """
+    *sizes, calls = shape
+    original, x = _paper_layer(sizes, device)
+    ours = copy.deepcopy(original, {id(weight): weight for weight in original.parameters()})
+    assert fk.accelerate(ours).swapped
+    first = torch.optim.Adam(ours.parameters(), lr=0)
+    second = torch.optim.Adam(original.parameters(), lr=0)
+    second.state = first.state
+
+    def step(layer, optimizer, calls=calls):
+        _seed(device)
+        for _ in range(calls):
+            with torch.autocast(device, torch.float16, enabled=dtype != torch.float32):
+                y, aux = layer(x)
+            (y.mean() + aux).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return y.detach()
+
+    step(ours, first, 1)  # which allocates the moments
+    # The hierarchical stand-in draws other noise.
+    published = Contender(
+        "published", lambda: step(original, second), (), shape[0] != "hierarchical"
+    )
+    fused = Contender("fused", lambda: step(ours, first))
+    return Case(fused, [published], tolerance=GRADIENT_NOISE[dtype])
+
+
+def _paper_layer(shape, device):
+    router, rows, modalities, width, hidden = shape
+    size = modalities * width
+    config = fusemoe.MoEConfig(
+        16, size, hidden, size, router, gating="laplace", num_modalities=modalities, dropout=0.0
+    )
+    if router == "hierarchical":
+        config.num_experts, config.top_k, config.gating = (4, 4), (2, 2), ("laplace", "laplace")
+    with torch.device(device):
+        layer = (fusemoe.HierarchicalMoE if router == "hierarchical" else fusemoe.MoE)(config)
+    return layer, [leaf(rows, width, dtype=torch.float32, device=device) for _ in range(modalities)]
+
+
+def _seed(device):
+    """Both sides draw the same noise, and so use the same experts."""
+    generator = torch.cuda.default_generators[0] if device == "cuda" else torch.default_generator
+    generator.manual_seed(0)
 
 
 def separated_routers(shape, dtype, device):

@@ -15,11 +15,14 @@ from torch import Tensor, nn
 
 from fusemoe_kernels.nn.common import is_stock
 from fusemoe_kernels.nn.dropout import dropout
-from fusemoe_kernels.ops.experts.autograd import is_huge
+from fusemoe_kernels.ops.experts.autograd import LARGE_WEIGHT
 from fusemoe_kernels.ops.experts.functions import expert_ffn, grouped_linear
 from fusemoe_kernels.ops.routing.functions import dispatch
 from fusemoe_kernels.ops.routing.plan import RoutingPlan
 from fusemoe_kernels.ops.routing.trust import trust
+
+HUGE_LAYER = 2**25  # weights of one layer in all experts
+FEW_ROWS = 32  # of an expert, on average
 
 
 class ClippedGELU(nn.Module):
@@ -149,8 +152,7 @@ def unmixed_rows(
 ) -> tuple[Tensor, RoutingPlan]:
     """x [T, in] -> the second layer's row [out] for each choice, and a plan to combine them by."""
     w1, b1, w2, b2, activation, dropout_p = layers
-    # Taken apart, one gradient is accumulated and freed before the next exists.
-    if hidden_act not in _FUSED_ACTIVATIONS or (is_huge(w1) and torch.is_grad_enabled()):
+    if hidden_act not in _FUSED_ACTIVATIONS or _is_mostly_weights(w1, plan):
         hidden = activation(grouped_linear(dispatch(x, plan), w1, b1, plan))
         return grouped_linear(dropout(hidden, dropout_p), w2, b2, plan), plan
 
@@ -162,3 +164,16 @@ def unmixed_rows(
     # The rows are now in the order of the choices. Combining reads only that from a plan.
     in_order = torch.arange(rows.shape[0], device=x.device)
     return rows, trust(RoutingPlan(in_order.view_as(plan.slots), *plan[1:4], in_order))
+
+
+def _is_mostly_weights(w1: list[Tensor], plan: RoutingPlan) -> bool:
+    """Whether the weights' gradients cost most of the time and memory, so that layers run apart.
+
+    Each layer's is then freed before the other's exists, and on a CPU it accumulates in one pass.
+    The two ways draw other dropout, so a checkpoint's recomputation must get the same answer.
+    """
+    size = w1[0].numel()
+    if size * len(w1) >= HUGE_LAYER:
+        return True
+    eager_on_cpu = w1[0].is_cpu and not torch.compiler.is_compiling()
+    return eager_on_cpu and size >= LARGE_WEIGHT and plan.num_rows <= FEW_ROWS * len(w1)

@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.originals import fusemoe as original_fusemoe
 from fusemoe_kernels import monitor
@@ -58,8 +59,7 @@ def test_activations(hidden_act):
     assert_close(*results)
 
 
-def test_huge_layers_are_taken_apart(monkeypatch, launches):
-    monkeypatch.setattr("fusemoe_kernels.ops.experts.autograd.HUGE_LAYER", 1)
+def test_huge_layers_are_taken_apart(as_if_huge, launches):
     args, fed_back, results = (torch.randn(2, 8),), torch.randn(2, 7), []
     for layer in reversed(pair("joint")):
         for seed in (1, 2):
@@ -67,7 +67,18 @@ def test_huge_layers_are_taken_apart(monkeypatch, launches):
             y.backward(fed_back)
         results.append([y, gradients_by_key(layer)])
     assert_close(*results)
-    assert ("grouped_product_backward", "native") in launches
+    assert ("add_weight_gradient", "native") in launches
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_of_huge_layers_replays_their_dropout(as_if_huge, reentrant):
+    layer, x = make("joint", dropout=0.5), torch.randn(9, 8, requires_grad=True)
+    results = []
+    for call in (layer, lambda x: checkpoint(layer, x, use_reentrant=reentrant)):
+        x.grad, (y, _) = None, seeded_call(call, (x,))
+        y.sum().backward()
+        results.append([y, x.grad])
+    assert_close(*results)
 
 
 def test_hierarchical_routing_and_loss_with_trained_routers():

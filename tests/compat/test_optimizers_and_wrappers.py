@@ -96,9 +96,9 @@ def test_ddp_works_after_the_swap(one_rank):
 
 
 @pytest.mark.parametrize("huge", [False, True])
-def test_ddp_reduces_what_an_idle_expert_had_accumulated(one_rank, huge, monkeypatch):
+def test_ddp_reduces_what_an_idle_expert_had_accumulated(one_rank, huge, request):
     if huge:
-        monkeypatch.setattr("fusemoe_kernels.ops.experts.autograd.HUGE_LAYER", 1)
+        request.getfixturevalue("as_if_huge")
 
     def doubling(_, bucket):
         done = torch.futures.Future()

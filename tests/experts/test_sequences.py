@@ -17,7 +17,7 @@ from tests.experts.cases import (
     random_plan,
     results,
 )
-from tests.support.targets import CPU, REFERENCE, TRITON, on_targets
+from tests.support.targets import CPU, OLDER_CPUS, REFERENCE, TRITON, on_targets
 
 STACKS = (*PARAMETERS, "weight", "bias")
 
@@ -130,11 +130,11 @@ def test_strided_frozen_and_repeated_tensors():
     assert all(relative_error(found[k], expected[k]) < TOLERANCES[torch.float32] for k in expected)
 
 
-@pytest.fixture(params=["together", "one by one"])
+@pytest.fixture(params=["together", "deferred"])
 def layer(request, monkeypatch):
     """Inputs of grouped_linear in which expert 1 is idle, for each way to make the gradients."""
-    if request.param == "one by one":
-        monkeypatch.setattr("fusemoe_kernels.ops.experts.autograd.HUGE_LAYER", 1)
+    if request.param == "deferred":
+        monkeypatch.setattr("fusemoe_kernels.ops.experts.autograd.LARGE_WEIGHT", 1)
     return apart(linear_inputs(plan_with_counts("cpu", [2, 0, 3]), 8, 5))
 
 
@@ -145,13 +145,14 @@ def test_an_idle_experts_zeros_are_not_added_again(layer):
     assert once[0].any() and not once[1].any()
     idle.grad = torch.zeros(5, 8)
     fk.grouped_linear(**layer).relu_().sum().backward()
-    assert_same_bits([weight.grad for weight in layer["weight"]], [2 * grad for grad in once])
+    torch.testing.assert_close([x.grad for x in layer["weight"]], [2 * grad for grad in once])
     assert idle.grad._version == 0
 
 
 def test_whoever_asks_for_an_idle_experts_gradient_gets_zeros(layer):
     idle, seen = layer["weight"][1], []
-    idle.grad = torch.ones(5, 8)
+    for weight in layer["weight"]:
+        weight.grad = torch.ones(5, 8)
     seen += torch.autograd.grad(fk.grouped_linear(**layer).sum(), idle)
     with idle.register_hook(seen.append):
         fk.grouped_linear(**layer).sum().backward()
@@ -172,17 +173,64 @@ def test_checkpointing_and_a_weight_changed_before_the_backward_pass(layer):
         out.sum().backward()
 
 
-def test_a_huge_layer_holds_one_experts_gradient_at_a_time(monkeypatch, launches):
-    stacked = linear_inputs(plan_with_counts("cpu", [2, 0, 3]), 8, 5)
-    expected, inputs = results(fk.grouped_linear, stacked), apart(stacked)
-    monkeypatch.setattr("fusemoe_kernels.ops.experts.autograd.HUGE_LAYER", 1)
-    assert_same_bits(results_apart(fk.grouped_linear, inputs), expected)
-    out = fk.grouped_linear(**inputs)
-    launches.clear()
-    for weight in inputs["weight"]:
-        weight.register_post_accumulate_grad_hook(lambda _: launches.append(("added", None)))
-    out.sum().backward()
-    assert [name for name, _ in launches][:6] == ["grouped_product_backward", "added"] * 3
+@pytest.fixture
+def deferring(monkeypatch):
+    monkeypatch.setattr("fusemoe_kernels.ops.experts.autograd.LARGE_WEIGHT", 1)
+
+
+@on_targets(CPU + OLDER_CPUS)
+@pytest.mark.parametrize(
+    "counts, width, out", [([1, 0, 3], 2100, 100), ([600, 20], 37, 5)], ids=str
+)
+def test_gradients_accumulate_in_one_pass(target, deferring, launches, dtype, counts, width, out):
+    stacked = linear_inputs(plan_with_counts("cpu", counts), width, out, dtype)
+    inputs, before = apart(stacked), torch.randn_like(stacked["weight"])
+    for weight, grad in zip(inputs["weight"], before, strict=True):
+        weight.grad = grad.clone()
+    grad = torch.randn(sum(counts), out, dtype=dtype)
+    fk.grouped_linear(**inputs).backward(grad)
+    exact = {k: x.double() if k != "plan" else x for k, x in stacked.items()}
+    expected = results(fk.reference.grouped_linear, exact, grad.double())
+    found = torch.stack([weight.grad for weight in inputs["weight"]])
+    assert relative_error(found, before + expected["weight"]) < TOLERANCES[dtype]
+    assert relative_error(inputs["rows"].grad, expected["rows"]) < TOLERANCES[dtype]
+    assert [name for name, _ in launches].count("add_weight_gradient") == 2
+
+
+def used_twice(weight, out):
+    return out.sum() + weight.square().sum()
+
+
+def negated_on_its_way(weight, out):
+    adder = torch.autograd.graph.get_gradient_edge(weight).node
+    adder.register_prehook(lambda grads: (grads[0].neg_(),))
+    return out.sum()
+
+
+def cleared_meanwhile(weight, out):
+    adder = torch.autograd.graph.get_gradient_edge(weight).node
+    adder.register_prehook(lambda _: setattr(weight, "grad", None))
+    return out.sum()
+
+
+def strided_total(weight, out):
+    weight.grad = weight.grad.T.contiguous().T
+    return out.sum()
+
+
+@pytest.mark.filterwarnings("ignore:grad and param do not obey")
+@pytest.mark.parametrize("loss", [used_twice, negated_on_its_way, cleared_meanwhile, strided_total])
+def test_a_deferred_gradient_serves_as_a_computed_one(deferring, launches, loss):
+    stacked, totals = linear_inputs(plan_with_counts("cpu", [2, 3]), 8, 5), []
+    for function in (fk.grouped_linear, fk.reference.grouped_linear):
+        inputs = apart(stacked)
+        for weight in inputs["weight"]:
+            weight.grad = torch.ones(5, 8)
+        loss(inputs["weight"][0], function(**inputs)).backward()
+        assert all(type(weight.grad) is torch.Tensor for weight in inputs["weight"])
+        totals.append(torch.stack([weight.grad for weight in inputs["weight"]]))
+    assert relative_error(*totals) < TOLERANCES[torch.float32]
+    assert ("add_weight_gradient", "native") in launches
 
 
 @pytest.mark.parametrize(

@@ -96,4 +96,27 @@ void grouped_product_backward(In grad, In rows, Weights weight, Biases, In count
                 grad.dtype);
 }
 
+void add_weight_gradient(In grad, In rows, In total) {
+  // An expert that was idle has untouched zero pages. Read first, they would be copied in small
+  // pieces, at ten times the cost. Writing first gets huge pages.
+  for (int64_t byte = 0; byte < total.numel() * total.element_bytes(); byte += 1 << 20)
+    __atomic_fetch_or(total.as<char>() + byte, 0, __ATOMIC_RELAXED);
+
+  constexpr int64_t kHeight = 96, kWidth = 2048;
+  const int64_t down = ceil_div(total.size[0], kHeight), across = ceil_div(total.size[1], kWidth);
+  const bool narrow = total.dtype != DType::kFloat32;
+  const auto make_tile = [&] { return Tile(narrow ? kHeight : 0, kWidth); };
+  parallel_tasks(down * across, make_tile, [&](int64_t task, const Tile& tile) {
+    const int64_t top = task / across * kHeight, left = task % across * kWidth;
+    const Range outputs{top, std::min(kHeight, total.size[0] - top)};
+    const Range inputs{left, std::min(kWidth, total.size[1] - left)};
+    const Matrix own = matrix_of(total).rows_in(outputs).columns_in(inputs);
+    Result sum = summing_to(own, tile);
+    if (narrow) copy(own, sum.sums);
+    sum.add = true;
+    multiply(Product::kWeightGrad, matrix_of(grad).columns_in(outputs),
+             matrix_of(rows).columns_in(inputs), sum, grad.dtype);
+  });
+}
+
 }  // namespace fk::FK_ISA

@@ -16,6 +16,8 @@ using GroupedProduct = void(In rows, Weights weight, Biases bias, In counts, In 
 using GroupedProductBackward = void(In grad, In rows, Weights weight, Biases bias, In counts,
                                     In offsets, In choices, Implied wanted, Out rows_grad,
                                     Out weight_grad, Out bias_grad);
+// total += grad.T @ rows, for one expert's rows. It serves ops/experts/deferred.py.
+using AddWeightGradient = void(In grad, In rows, In total);
 using FfnForward = void(In x, In weights, Weights w1, Biases b1, Weights w2, Biases b2, In slots,
                         In counts, In offsets, In choices, In seed, double dropout_p,
                         const std::string& activation, Implied dtype, Implied keep, Out out,
@@ -30,5 +32,6 @@ using FfnBackward = void(In grad, In x, In weights, Weights w1, Biases b1, Weigh
 
 FK_CPU_KERNEL(GroupedProduct grouped_product)
 FK_CPU_KERNEL(GroupedProductBackward grouped_product_backward)
+FK_CPU_KERNEL(AddWeightGradient add_weight_gradient)
 FK_CPU_KERNEL(FfnForward ffn_forward)
 FK_CPU_KERNEL(FfnBackward ffn_backward)

@@ -11,37 +11,21 @@ import torch
 from torch import Tensor
 
 from fusemoe_kernels.ops.experts import kernels
-from fusemoe_kernels.ops.experts.per_expert import (
-    can_skip_zeros,
-    idle_experts,
-    is_on_host,
-    share_out,
-)
+from fusemoe_kernels.ops.experts.deferred import DeferredGradient
+from fusemoe_kernels.ops.experts.per_expert import is_on_host, only_accumulates, share_out
 from fusemoe_kernels.ops.routing.plan import RoutingPlan
 from fusemoe_kernels.runtime.autograd import apply, autocast_dtype, save, saved
 from fusemoe_kernels.runtime.dropout import draw_seed
 
-HUGE_LAYER = 2**25  # weights of one layer in all experts, from which its gradient's memory counts
+LARGE_WEIGHT = 2**18  # elements of one expert's, from which deferring its gradient pays
 
 
 def linear(
     backend: str, rows: Tensor, weight: list[Tensor], bias: list[Tensor], plan: RoutingPlan
 ) -> Tensor:
-    groups = plan.counts, plan.offsets, plan.choices
-    one_by_one = (
-        len(weight) > 1 and torch.is_grad_enabled() and is_huge(weight) and is_on_host(plan.counts)
-    )
-    read = [own.detach() for own in weight] if one_by_one else weight
-    lengths = len(weight), len(bias)
-    out = apply(_GroupedLinear, backend, rows, *groups, autocast_dtype(rows), lengths, *read, *bias)
-    for expert, own in enumerate(weight if one_by_one else ()):
-        if own.requires_grad:
-            out = _OneWeightGradient.apply(backend, out, rows, own, *groups, expert)
-    return out
-
-
-def is_huge(weight: list[Tensor]) -> bool:
-    return len(weight) * weight[0].numel() >= HUGE_LAYER
+    groups, lengths = (plan.counts, plan.offsets, plan.choices), (len(weight), len(bias))
+    dtype = autocast_dtype(rows)
+    return apply(_GroupedLinear, backend, rows, *groups, dtype, lengths, *weight, *bias)
 
 
 def feed_forward(
@@ -89,35 +73,29 @@ class _GroupedLinear(torch.autograd.Function):
         rows, counts, offsets, choices, *parameters = saved(ctx)
         layer, needed = _lists(parameters, ctx.lengths), ctx.needs_input_grad
         wanted = [needed[1], *map(any, _lists(needed[7:], ctx.lengths))]
+        deferring = wanted[1] and _can_defer(ctx.backend, layer[0], counts)
+        wanted[1] = wanted[1] and not deferring
         arguments = [grad, rows, *layer, counts, offsets, choices, wanted]
         rows_grad, *stacked = kernels.grouped_product_backward(ctx.backend, *arguments)
         shares = _shares(stacked, layer, wanted[1:], counts)
+        if deferring:
+            for e, (start, count) in enumerate(
+                zip(offsets.tolist(), counts.tolist(), strict=False)
+            ):
+                if count > 0 and needed[7 + e]:
+                    own = slice(start, start + count)
+                    shares[e] = DeferredGradient(grad[own], rows[own], layer[0][e].dtype)
         return None, rows_grad if needed[1] else None, *[None] * 5, *shares
 
 
-class _OneWeightGradient(torch.autograd.Function):
-    """Passes a grouped product's `out` on, and gives one expert's weight its gradient.
-
-    Autograd adds that to `.grad` and frees it before the next expert's exists.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        backend, out, *tensors, ctx.expert = arguments
-        save(ctx, backend, *tensors)
-        ctx.mark_dirty(out)  # or it would come back as a view, which nobody may write to
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight, counts, offsets, choices = saved(ctx)
-        e, grad, weight_grad = ctx.expert, grad.contiguous(), None
-        if not (e in idle_experts(counts) and can_skip_zeros(weight)):
-            alone = counts[e : e + 1], offsets[e : e + 2], choices
-            weight_grad = kernels.grouped_product_backward(
-                ctx.backend, grad, rows, [weight], [], *alone, [False, True, False]
-            )[1][0]
-        return None, grad, None, weight_grad, None, None, None, None
+def _can_defer(backend: str, weight: list[Tensor], counts: Tensor) -> bool:
+    return (
+        len(weight) > 1
+        and backend == "native"
+        and is_on_host(counts)
+        and weight[0].numel() >= LARGE_WEIGHT
+        and all(only_accumulates(own) for own in weight if own.requires_grad)
+    )
 
 
 class _ExpertFFN(torch.autograd.Function):

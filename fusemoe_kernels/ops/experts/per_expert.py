@@ -63,11 +63,11 @@ def share_out(gradient: Tensor, tensors: list[Tensor], counts: Tensor) -> list[T
     """A stacked gradient, as one for each of `tensors`."""
     if not tensors or gradient.ndim == tensors[0].ndim:
         return [gradient] * len(tensors)
-    idle = idle_experts(counts)
-    return [
-        None if e in idle and can_skip_zeros(tensors[e]) else own
-        for e, own in enumerate(gradient.unbind())
-    ]
+    shares: list[Tensor | None] = list(gradient.unbind())
+    for e, count in enumerate(counts.tolist() if is_on_host(counts) else ()):
+        if count == 0 and only_accumulates(tensors[e]):
+            shares[e] = None  # adding zeros would change nothing
+    return shares
 
 
 def is_on_host(counts: Tensor) -> bool:
@@ -75,17 +75,10 @@ def is_on_host(counts: Tensor) -> bool:
     return not is_compiling() and type(counts) is Tensor and counts.is_cpu and not dispatch_modes()
 
 
-def idle_experts(counts: Tensor) -> set[int]:
-    """Those with no rows, as far as the host can know."""
-    if not is_on_host(counts):
-        return set()
-    return {e for e, count in enumerate(counts.tolist()) if count == 0}
+def only_accumulates(tensor: Tensor) -> bool:
+    """Whether this backward pass only adds the tensor's gradient to a `.grad`, with no hook on it.
 
-
-def can_skip_zeros(tensor: Tensor) -> bool:
-    """Whether this backward pass would only add a gradient of 0 to a `.grad`, with no hook to see.
-
-    DDP's hooks sit on the node that adds, which runs all the same.
+    DDP's hooks sit on the node that adds, which runs even for a gradient of None.
     """
     return (
         tensor.is_leaf
