@@ -35,7 +35,8 @@ class DeferredGradient(Tensor):
     ) -> Any:
         if operator is torch.ops.aten.add_.Tensor and not kwargs:
             total, term = args
-            if are_ready((total,), 1) and term.value is None and _kind(total) == _kind(term):
+            plain = are_ready((total,), 1, True)
+            if plain and term.value is None and _kind(total) == _kind(term):
                 return term._added_to(total)
         args, kwargs = tree_map_only(cls, cls._computed, (args, kwargs or {}))
         return operator(*args, **kwargs)
