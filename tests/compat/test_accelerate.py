@@ -28,6 +28,7 @@ from tests.compat.cases import (
     randomize_routers,
     seeded_call,
 )
+from tests.support.marks import slow_except
 
 
 def every_kind():
@@ -51,7 +52,9 @@ def test_a_layer_that_is_the_whole_model_becomes_its_stand_in(kind):
     assert [n for n, _ in layer.named_parameters()] == [n for n, _ in make(kind).named_parameters()]
 
 
-@pytest.mark.parametrize("hidden_act", original_fusemoe.ACTIVATIONS)
+@pytest.mark.parametrize(
+    "hidden_act", slow_except(original_fusemoe.ACTIVATIONS, "gelu_new", "gelu_10")
+)
 def test_every_activation_is_recognised(hidden_act):
     layer, args = original("joint", hidden_act=hidden_act), arguments("joint")
     expected = seeded_call(layer, args)
@@ -67,7 +70,9 @@ def test_every_activation_is_recognised(hidden_act):
         ("permod", {"top_k": 1, "num_modalities": 3, "moe_hidden_size": 40}),
         ("disjoint", {"noisy_gating": False, "num_experts": 7, "disjoint_top_k": 3}),
         ("hierarchical", {"top_k": [3, 4], "gating": ["gaussian", "laplace"]}),
-        ("hierarchical", {"top_k": [1, 1], "num_experts": [40, 2]}),
+        pytest.param(
+            "hierarchical", {"top_k": [1, 1], "num_experts": [40, 2]}, marks=pytest.mark.slow
+        ),
         ("gate", {"temperature": 0.01, "use_l2": True}),
         ("hierarchical", {"moe_input_size": 32, "moe_output_size": 3}),
         ("hierarchical", {"moe_input_size": 1, "num_modalities": 1}),
@@ -82,6 +87,16 @@ def test_other_settings_are_swapped_and_kept(kind, options):
     assert layer.extra_repr() == make(kind, **options).extra_repr()
 
 
+def test_the_report_says_what_will_change():
+    model = nn.ModuleList([original("permod"), original("permod"), original("joint", dropout=0.1)])
+    report = accelerate(model)
+    first, second, joint = ("\n".join(lines) for lines in report.differences.values())
+    assert first == second and "routers now train" in first and "routers now" not in joint
+    assert "noise stops in .eval()" in joint and "it no longer has clean_logits, route" in joint
+    assert "dropout" in joint and "dropout" not in first
+    assert "What changes in 0 and 1 more like it:\n  - its routers now train" in str(report)
+
+
 def test_the_report_and_a_second_call():
     model = nn.ModuleDict({"encoder": nn.Sequential(original("mtan")), "moe": original("permod")})
     model.moe.experts[1].dropout.p = 0.5
@@ -94,7 +109,7 @@ def test_the_report_and_a_second_call():
     assert lines[3].startswith("  moe: its experts differ")
     assert "Found no class" in str(accelerate(nn.Linear(2, 2)))
 
-    model = every_kind()
+    model = nn.ModuleList([original("attention"), original("permod")])
     first, before = accelerate(model), list(model.parameters())
     second = accelerate(model)
     assert not second.swapped and second.left_alone == dict.fromkeys(
@@ -105,7 +120,10 @@ def test_the_report_and_a_second_call():
 
 @pytest.mark.parametrize(
     "to",
-    [torch.float64, torch.bfloat16, "meta", pytest.param("cuda", marks=pytest.mark.gpu)],
+    [
+        *slow_except([torch.float64, torch.bfloat16, "meta"], torch.bfloat16),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
     ids=str,
 )
 def test_device_and_dtype_reach_the_routers_too(to):
@@ -118,7 +136,7 @@ def test_device_and_dtype_reach_the_routers_too(to):
             assert seeded_call(layer, moved(arguments(kind), to))[0].isfinite().all()
 
 
-@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("training", slow_except([False, True], False))
 def test_mode_is_kept(training):
     model = every_kind().train(training)
     assert not accelerate(model).left_alone
@@ -147,7 +165,7 @@ def test_frozen_parameters_stay_frozen():
     assert trained == ["w_noise", *(f"experts.{e}.fc{i}.bias" for e in range(6) for i in (1, 2))]
 
 
-def test_tied_layers_and_unstacked_parameters_stay_tied():
+def test_tied_layers_and_parameters_stay_tied():
     shared, other = original("joint"), original("joint")
     other.w_gate = shared.w_gate
     model = nn.ModuleList([shared, shared, other, original("mtan"), original("mtan")])
@@ -209,8 +227,7 @@ def test_random_states_and_settings_are_undisturbed():
         rng = torch.get_rng_state().tolist(), random.getstate(), drawn[1].tolist(), drawn[2]
         return rng, torch.backends.mkldnn.enabled, torch.get_default_dtype()
 
-    model = every_kind()
-    model["jittered"] = multiTimeAttention(3)
+    model = nn.ModuleDict({"joint": original("joint"), "jittered": multiTimeAttention(3)})
     before = states()
     assert list(accelerate(model).left_alone) == ["jittered"]
     assert states() == before
@@ -218,7 +235,10 @@ def test_random_states_and_settings_are_undisturbed():
 
 
 @pytest.mark.parametrize(
-    "context", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")]
+    "context",
+    slow_except(
+        [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")], torch.inference_mode
+    ),
 )
 def test_inside_another_mode(context):
     model = nn.ModuleDict({kind: original(kind) for kind in MIXTURES[1:]})

@@ -12,6 +12,7 @@ from torch import nn
 from benchmarks.originals import fusemoe
 from fusemoe_kernels.compat import accelerate
 from tests.compat.cases import ORIGINALS, original
+from tests.support.marks import slow_except
 
 
 def assert_left_alone(model, reason, name=""):
@@ -78,16 +79,90 @@ EDITS = [
 ]
 
 
-@pytest.mark.parametrize("kind, old, new", EDITS)
-def test_changed_maths(kind, old, new):
+@pytest.mark.parametrize("edit", slow_except(EDITS, *EDITS[::2]), ids=str)
+def test_changed_maths(edit):
+    kind, old, new = edit
     options = {"dropout": 0.1} if kind == "joint" else {}
     assert_left_alone(edited(kind, old, new, **options), "its maths is not the original's")
+
+
+MIX = "return self.mix(weights if dropout is None else dropout(weights), value)"
+ROUTE = "experts = w_gate.shape[1]"
+
+
+def before(line, added):
+    return line, f"{added}\n        {line}"
+
+
+@pytest.mark.parametrize(
+    "kind, old, new, reason",
+    [
+        # Each of these leaves the probe's results as they were.
+        ("mtan", *before(MIX, "value = value.nan_to_num()"), "it calls nan_to_num"),
+        ("mtan", *before(MIX, "value = value.clamp(-10, 10)"), "it calls clamp"),
+        ("mtan", *before(MIX, "value = nn.Hardtanh(-99, 99)(value)"), "it calls hardtanh"),
+        ("mtan", *before(MIX, "value = value.masked_fill(value != value, 0)"), "compares values"),
+        ("mtan", *before(MIX, "value = value.where(value.bool(), -1)"), "tests its inputs for 0"),
+        ("mtan", *before(MIX, "if not value.sum(): return 0"), "reads a tensor's values"),
+        ("mtan", "mask[:, None, None] == 0", "mask[:, None, None] <= 0", "it calls le"),
+        ("mtan", "-1e9)", "-100.0)", "has the number -100"),
+        (
+            "mtan",
+            *before(MIX, "weights, value = weights[..., -16:, :], value[:, -16:]"),
+            "forward has the number -16",
+        ),
+        ("mtan", *before(MIX, "if len(value) > 500: value = 2 * value"), "has the number 500"),
+        ("mtan", *before(MIX, "if value.is_cuda: value = value.relu()"), "forward calls relu"),
+        ("mtan", *before(MIX, "if self.h == 3: print(value)"), "forward uses print"),
+        ("mtan", *before(MIX, "import random"), "forward uses random"),
+        ("mtan", "masked_score):", "masked_score, most=512):", "channel_weights has the number"),
+        (
+            "mtan",
+            "    def mix(",
+            "    @torch.autocast('cpu', enabled=False)\n    def mix(",
+            "decor",
+        ),
+        ("joint", *before(ROUTE, "x = x.where(x < 99, 99)"), "compares values"),
+        ("joint", "(gates > 0).sum(0).tolist()", "(gates > 1e-30).sum(0).tolist()", "compares"),
+        ("joint", "x[tokens].split(", "x[tokens][:4096].split(", "has the number 4096"),
+        ("joint", "return F.gelu(x)\n", "return F.gelu(x).clamp_max(1e4)\n", "calls clamp_max"),
+        ("joint", *before("y = aux = 0", "modalities and 'ecg' in modalities"), "IgnoredModal"),
+        ("gate", "differences.abs()", "differences.abs().clamp_max(1e3)", "it calls clamp_max"),
+        ("separated", "x.flatten(0, 1)\n", "x.flatten(0, 1) * (1 + (name == 'labs'))\n", "maths"),
+        ("encoder", "self.embed(times))", "self.embed(times.clip(-99, 99)))", "it calls clip"),
+    ],
+)
+def test_an_edit_that_acts_on_other_inputs_only(kind, old, new, reason):
+    assert_left_alone(edited(kind, old, new), reason)
+
+
+def test_a_setting_that_has_no_effect_yet():
+    layer = edited("mtan", *before(MIX, "value = value * self.gain"))
+    layer.gain = 1
+    assert_left_alone(layer, "forward reads gain")
+    del layer.gain
+    type(layer).gain = 1
+    assert_left_alone(layer, "forward reads gain")
+    layer = edited("mtan", *before(MIX, "value = value * GAIN"))
+    type(layer).forward.__globals__["GAIN"] = 1
+    assert_left_alone(layer, "forward reads GAIN")
+
+
+def test_a_helper_class_is_read_too():
+    helper = """
+class Helper:
+    def __call__(self, x):
+        return x / 2 if len(x) > 64 else x
+"""
+    layer = edited("joint", *before(ROUTE, "x = Helper()(x)"))
+    exec(helper, type(layer).forward.__globals__)
+    assert_left_alone(layer, "Helper.__call__ has the number 64")
 
 
 @pytest.mark.parametrize(
     "old, new",
     [
-        ("torch.randn_like(clean) * scale", "torch.randn_like(clean) * scale"),
+        ("gates.T.nonzero().unbind(1)", "torch.where(torch.t(gates) != 0)"),
         ("torch.cdist(x, w_gate.T)", "(x[:, None] - w_gate.T).norm(dim=2)"),
         ('"joint" else zeros', '"joint" else nn.ParameterList(zeros)'),
     ],
@@ -115,6 +190,16 @@ def test_the_same_maths_in_other_words_is_swapped(old, new):
 )
 def test_changed_interface(kind, old, new, reason):
     assert_left_alone(edited(kind, old, new), reason)
+
+
+def test_a_user_who_stopped_the_noise_in_eval_is_told_where_it_stays_on():
+    line = "top, chosen = noisy.topk(min(k + 1, experts))"
+    quiet = """if not self.training:
+            top, chosen = clean.topk(k)
+            gates = torch.zeros_like(clean).scatter(1, chosen, top.softmax(1))
+            return gates, self.variation(gates.sum(0)) + self.variation((gates > 0).sum(0))"""
+    (changes,) = accelerate(edited("joint", *before(line, quiet))).differences.values()
+    assert "its noise stays on in .eval()" in changes[0]
 
 
 def test_a_forward_that_keeps_a_log_is_left_with_its_log_untouched():

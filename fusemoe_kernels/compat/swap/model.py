@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fusemoe_kernels.compat.state import is_under_fsdp
+from fusemoe_kernels.compat.swap.differences import lost_methods
 from fusemoe_kernels.compat.swap.probe import probe
 from fusemoe_kernels.compat.swap.recipes import NOT_SWAPPED, RECIPES
 from fusemoe_kernels.compat.swap.report import LeftAlone, Report
@@ -18,11 +19,13 @@ def accelerate(model: nn.Module) -> Report:
     """Turn each layer of FuseMoE, mTAN or the FuseMoE tutorial in `model` into its stand-in.
 
     Layers change in place, so references to them and hooks on them stay valid, and `model` may be
-    such a layer itself. A layer is swapped only if it has the original's name and structure, and
-    gives the stand-in's outputs and gradients on a small probe. The report says what was left.
-    The experts of a Hugging Face transformers model are switched to the "fusemoe" backend.
+    such a layer itself. A layer is swapped only if it has the original's name and structure, gives
+    the stand-in's outputs and gradients on a small probe, and does nothing that the original does
+    not. The experts of a Hugging Face transformers model are switched to the "fusemoe" backend.
+    The report says what was left, and what will behave differently.
 
-    Call this before making the optimiser, and before wrapping the model in DDP or FSDP.
+    Call this before wrapping the model in DDP or FSDP. Routers that the original never trained
+    start to, if the optimiser is made afterwards.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -47,13 +50,15 @@ def accelerate(model: nn.Module) -> Report:
             with torch.inference_mode(False):
                 stand_in = recipe.build(module)
                 check_structure(module, stand_in, recipe.called)
-                probe(module, recipe)
-                transplant(module, stand_in)
+                changes = probe(module, recipe)
+                changes = transplant(module, stand_in) + changes
         except LeftAlone as reason:
             report.left_alone[name] = str(reason)
         else:
             family = type(module).__module__.split(".")[2]
             report.swapped[name] = f"compat.{family}.{original}"
+            changes += recipe.differences(module) + lost_methods(kind, type(module))
+            report.differences[name] = changes
     return report
 
 

@@ -2,6 +2,8 @@
 
 The probe runs on copies, so the module's hooks, gradients and attributes see nothing of it. The
 copies get random weights, which show changes that weights of 0 would hide, and narrow experts.
+Comparing results finds what acts on most inputs. For what acts on a few, the operations are
+watched as they run, and the code is read.
 """
 
 import contextlib
@@ -15,42 +17,52 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten
 
 from fusemoe_kernels.compat.experts import flat_list
 from fusemoe_kernels.compat.swap.modes import Repeatable
+from fusemoe_kernels.compat.swap.operations import Watcher
 from fusemoe_kernels.compat.swap.recipes import Recipe
 from fusemoe_kernels.compat.swap.report import LeftAlone
+from fusemoe_kernels.compat.swap.source import check_source
 from fusemoe_kernels.compat.swap.structure import listed_routers, tensors_by_key
 from fusemoe_kernels.compat.swap.trials import Draw, Trial
 from fusemoe_kernels.runtime.backend import use_backend
+from fusemoe_kernels.runtime.private import write_counts
 
 TOLERANCE = 1e-4  # rounding stays well below this, and GELU's tanh form is above it
 PROBE_HIDDEN = 16
+_OTHER_RESULTS = "it returns other values or shapes than the original"
 
 
 class _Raised(LeftAlone):
     """The module's own code failed on the probe."""
 
 
-def probe(module: nn.Module, recipe: Recipe) -> None:
-    """Raise LeftAlone unless `module` gives its stand-in's outputs and gradients."""
+def probe(module: nn.Module, recipe: Recipe) -> list[str]:
+    """Raise LeftAlone unless `module` does what its original does. Returns what will change."""
     device = next(module.parameters()).device
     try:
-        _probe_on(torch.device("cpu"), module, recipe)  # where no product is done in TF32
+        return _probe_on(torch.device("cpu"), module, recipe)  # where no product is done in TF32
     except _Raised:
         if device.type in ("cpu", "meta"):
             raise
-        _probe_on(device, module, recipe)  # its code may name the device
+        return _probe_on(device, module, recipe)  # its code may name the device
 
 
-def _probe_on(device: torch.device, module: nn.Module, recipe: Recipe) -> None:
+def _probe_on(device: torch.device, module: nn.Module, recipe: Recipe) -> list[str]:
     with _isolated(device):
         draw = functools.partial(_draw, torch.Generator().manual_seed(0), device)
         try:
             old, new = _miniatures(module, recipe, device, draw)
+            changes, objections = [], []
             for trial in recipe.trials(old, new, draw):
-                _compare(trial, old, new)
+                watcher = Watcher(recipe.vocabulary)
+                changes += _compare(trial, old, new, watcher)
+                objections.append(watcher.objection)
+            if objection := next(filter(None, objections), None):
+                raise LeftAlone(f"it {objection}, which the original does not")
+            check_source(old, new, recipe.vocabulary)
+            return changes
         except LeftAlone:
             raise
         except Exception as error:  # the user's code may raise anything
@@ -67,8 +79,8 @@ def _isolated(device: torch.device) -> Iterator[None]:
         devices = [] if device.type == "cpu" else [device]
         stack.enter_context(torch.random.fork_rng(devices, device_type=device.type))
         # oneDNN would follow a lowered matmul precision.
-        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
-        torch._C._set_mkldnn_enabled(False)
+        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         stack.enter_context(torch.autocast(device.type, enabled=False))
@@ -138,28 +150,28 @@ def _copy_data(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
 
 
-def _compare(trial: Trial, old: nn.Module, new: nn.Module) -> None:
+def _compare(trial: Trial, old: nn.Module, new: nn.Module, watcher: Watcher) -> list[str]:
     old.train(trial.training)
     before = _attributes(old)
     try:
-        found = _results(trial.old, trial.inputs, old)
-    except Exception:
-        if trial.original_may_raise:
-            return
+        found = _results(trial.old, trial.inputs, old, watcher)
+    except Exception as error:
+        if trial.original_may_raise and not isinstance(error, LeftAlone):
+            return []
         raise
     for name, state in _attributes(old).items():
         if before.get(name) != state:
             raise LeftAlone(f"its forward records {name}, which the stand-in would not")
 
     differences = []
-    for call in trial.new:
+    for call, changes in trial.new.items():
         new.train(trial.training)
-        expected = _results(call, trial.inputs, new)
+        expected = _results(call, trial.inputs, new, contextlib.nullcontext())
         if found["layout"] != expected["layout"]:
-            raise LeftAlone("it returns other values or shapes than the original")
+            raise LeftAlone(_OTHER_RESULTS)
         differences.append(_difference(found, expected))
         if differences[-1] is None:
-            return
+            return changes
     mode = "training" if trial.training else "eval"
     raise LeftAlone(
         f"its maths is not the original's: {differences[0]} on a probe {trial.what}, in {mode} mode"
@@ -171,7 +183,7 @@ def _attributes(module: nn.Module) -> dict[str, object]:
 
     def state(value: Any) -> object:
         if isinstance(value, Tensor):
-            return id(value), value._version
+            return id(value), write_counts([value])
         if isinstance(value, dict):
             return [state(item) for item in value.values()]
         return len(value) if isinstance(value, list | set) else id(value)
@@ -180,15 +192,21 @@ def _attributes(module: nn.Module) -> dict[str, object]:
         f"{path}.{name}".lstrip("."): state(value)
         for path, part in module.named_modules()
         for name, value in vars(part).items()
+        if not name.endswith(("_hooks", "_with_kwargs", "_always_called"))  # torch's many dicts
     }
 
 
-def _results(call: Callable[..., Any], inputs: list[Tensor], module: nn.Module) -> dict[str, Any]:
+def _results(
+    call: Callable[..., Any], inputs: list[Tensor], module: nn.Module, watcher: Any
+) -> dict[str, Any]:
     """The outputs, and the gradients of the inputs and, by the original's keys, the parameters."""
     inputs = [x.clone().requires_grad_() for x in inputs]
-    with Repeatable():
-        outputs, layout = tree_flatten(call(*inputs))
-    outputs = [torch.as_tensor(output) for output in outputs]
+    with Repeatable(), watcher:
+        result = call(*inputs)
+    layout = type(result) if isinstance(result, list | tuple) else None
+    outputs = list(result) if layout else [result]
+    if not all(isinstance(output, Tensor) for output in outputs):
+        raise LeftAlone(_OTHER_RESULTS)
     generator = torch.Generator().manual_seed(0)
     loss = sum(
         (output * torch.randn(output.shape, generator=generator, device="cpu").to(output)).sum()

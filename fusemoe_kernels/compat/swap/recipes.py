@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from fusemoe_kernels.compat import fusemoe, mtan, tutorial
-from fusemoe_kernels.compat.swap import trials
+from fusemoe_kernels.compat.swap import differences, trials, vocabulary
 from fusemoe_kernels.compat.swap.report import LeftAlone
+from fusemoe_kernels.compat.swap.vocabulary import Vocabulary
 
 _HIDDEN_ACTS = {
     "GELUActivation": "gelu",
@@ -30,6 +31,8 @@ _HIDDEN_ACTS = {
 class Recipe(NamedTuple):
     construct: Callable[[Any], nn.Module]
     trials: Callable[[Any, Any, trials.Draw], Iterator[trials.Trial]]
+    vocabulary: Vocabulary
+    differences: Callable[[Any], list[str]]
     called: tuple[str, ...] = ()  # the children that the stand-in keeps and calls as they are
 
     def build(self, module: nn.Module) -> nn.Module:
@@ -83,6 +86,8 @@ def _separated_layer(module: Any) -> nn.Module:
     width = _first_of_alike(list(module.experts))[0].in_features
     factor = getattr(module, "expert_capacity_factor", 1.0)
     stand_in = tutorial.SeparatedRouterMoELayer(width, len(module.experts), factor, module.top_k)
+    for name in module.modal_routers:  # for the probe, in case some name is treated apart
+        stand_in.add_modal_router(name)
     return stand_in.train(module.training)
 
 
@@ -110,17 +115,36 @@ def _settings(expert: nn.Module) -> list[object]:
 
 
 RECIPES = {
-    "multiTimeAttention": Recipe(_attention, trials.attention, ("linears",)),
+    "multiTimeAttention": Recipe(
+        _attention, trials.attention, vocabulary.ATTENTION, differences.attention, ("linears",)
+    ),
     "MoE": Recipe(
         lambda module: _mixture(module, fusemoe.MoE, disjoint_top_k=module.disjoint_k),
         trials.mixture,
+        vocabulary.MIXTURE,
+        differences.mixture,
     ),
     "HierarchicalMoE": Recipe(
-        lambda module: _mixture(module, fusemoe.HierarchicalMoE), trials.hierarchical_mixture
+        lambda module: _mixture(module, fusemoe.HierarchicalMoE),
+        trials.hierarchical_mixture,
+        vocabulary.MIXTURE,
+        differences.mixture,
     ),
-    "LaplaceGating": Recipe(_gate, trials.gate),
-    "SeparatedRouterMoELayer": Recipe(_separated_layer, trials.separated_layer, ("modal_routers",)),
-    "IrregularTimeEncoder": Recipe(_encoder, trials.encoder, ("value_proj", "output_proj")),
+    "LaplaceGating": Recipe(_gate, trials.gate, vocabulary.GATE, differences.gate),
+    "SeparatedRouterMoELayer": Recipe(
+        _separated_layer,
+        trials.separated_layer,
+        vocabulary.SEPARATED_LAYER,
+        differences.separated_layer,
+        ("modal_routers",),
+    ),
+    "IrregularTimeEncoder": Recipe(
+        _encoder,
+        trials.encoder,
+        vocabulary.ENCODER,
+        differences.encoder,
+        ("value_proj", "output_proj"),
+    ),
 }
 NOT_SWAPPED = {
     "MultimodalEncoderWithMissing": "it only calls its parts, which are swapped on their own",

@@ -1,5 +1,6 @@
 """What `accelerate` did, and why."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 _NOTHING_FOUND = (
@@ -15,16 +16,29 @@ class LeftAlone(Exception):
 class Report:
     """Each module by its name in the model, which is "" for the model itself.
 
-    `swapped` gives the stand-in that it became, and `left_alone` the reason.
+    `swapped` gives the stand-in that it became, `differences` what it will now do differently, and
+    `left_alone` the reason why it stayed as it was.
     """
 
     swapped: dict[str, str] = field(default_factory=dict)
     left_alone: dict[str, str] = field(default_factory=dict)
+    differences: dict[str, list[str]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         lines = []
         for title, entries in (("Swapped", self.swapped), ("Left alone", self.left_alone)):
             if entries:
                 lines.append(f"{title} ({len(entries)}):")
-                lines += [f"  {name or '(the model)'}: {text}" for name, text in entries.items()]
+                lines += [f"  {_shown(name)}: {text}" for name, text in entries.items()]
+        alike = defaultdict(list)
+        for name, differences in self.differences.items():
+            alike[tuple(differences)].append(name)
+        for sentences, (first, *others) in alike.items():
+            more = f" and {len(others)} more like it" if others else ""
+            lines.append(f"What changes in {_shown(first)}{more}:")
+            lines += [f"  - {sentence}" for sentence in sentences]
         return "\n".join(lines) or _NOTHING_FOUND
+
+
+def _shown(name: str) -> str:
+    return name or "(the model)"

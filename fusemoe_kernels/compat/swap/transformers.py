@@ -12,12 +12,14 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.integrations import moe
 
+from fusemoe_kernels.compat.swap.differences import NO_SECOND_DERIVATIVE
 from fusemoe_kernels.compat.swap.report import LeftAlone, Report
 from fusemoe_kernels.compat.transformers import NAME, fused_activation
 from fusemoe_kernels.runtime.checks import FLOATS
 
 # These compute what the interface defines and nothing else, as our backend does.
 _GENERIC = ("auto", "grouped_mm", "batched_mm")
+_ROUNDING = "it rounds differently, which in 16 bits can tip a later router or a generated token"
 _TO_SWITCH_ANYWAY = f"to switch anyway, call set_experts_implementation({NAME!r})"
 
 
@@ -43,6 +45,7 @@ def switch_experts(model: nn.Module, found: dict[str, Any], report: Report) -> N
                 experts.config._experts_implementation_internal = NAME
                 how = "expert_ffn" if fused_activation(experts) else "grouped_linear"
                 report.swapped[name] = f"compat.transformers, on {how}"
+                report.differences[name] = [_ROUNDING, NO_SECOND_DERIVATIVE]
 
 
 def _check_implementation(experts: Any, model: nn.Module) -> None:
