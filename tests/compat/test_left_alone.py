@@ -148,7 +148,10 @@ def test_a_setting_that_has_no_effect_yet():
     assert_left_alone(layer, "forward reads GAIN")
 
 
-def test_a_helper_class_is_read_too():
+def test_an_imported_operation_and_a_helper_class_are_read_too():
+    layer = edited("mtan", *before(MIX, "if value.is_cuda: value = tidy(value)"))
+    type(layer).forward.__globals__["tidy"] = torch.nan_to_num
+    assert_left_alone(layer, "forward calls nan_to_num")
     helper = """
 class Helper:
     def __call__(self, x):

@@ -54,7 +54,8 @@ class Watcher(TorchFunctionMode):
             counted = origin == ROUTING and not operands[0].is_floating_point()
             return None if counted else "reads a tensor's values in Python"
         if name in ("eq", "ne", *_ORDERINGS):
-            return None if self._may_compare(name, *operands[:2], origin) else "compares values"
+            left, right = operands[:2]
+            return None if self._may_compare(name, left, right, origin) else "compares values"
         cast_to_bool = name in ("to", "type") and getattr(result, "dtype", None) == torch.bool
         tests = name in _ZERO_TESTS or cast_to_bool or (name == "where" and len(operands) == 1)
         return "tests its inputs for 0" if tests and origin == DATA else None

@@ -33,7 +33,7 @@ class _Reader:
 
     def __init__(self, module: nn.Module, stand_in: nn.Module, vocabulary: Vocabulary) -> None:
         self.vocabulary, self.read = vocabulary, set[Any]()
-        parts = _own_parts(module)
+        self.forward, parts = type(module).forward, _own_parts(module)
         classes = {kind for part in parts for kind in type(part).__mro__ if _is_own(kind)}
         # Which object an attribute is read from is unknown, so every part's counts.
         self.namespaces = [vars(owner) for owner in (*parts, *classes)]
@@ -48,9 +48,12 @@ class _Reader:
         values = [namespace[name] for namespace in self.namespaces if name in namespace]
         for value in values:
             self.value(user, name, value)
-        is_operation = any(callable(getattr(x, name, None)) for x in (Tensor, torch, F))
-        unknown = is_operation and not self.vocabulary.has_operation(name)
-        if not values and (unknown or name == "random"):
+        if not values:
+            self.operation(user, name)
+
+    def operation(self, user: str, name: str) -> None:
+        in_torch = any(callable(getattr(owner, name, None)) for owner in (Tensor, torch, F))
+        if name == "random" or (in_torch and not self.vocabulary.has_operation(name)):
             raise _beyond(user, f"calls {name}")
 
     def value(self, user: str, name: str, value: Any) -> None:
@@ -69,6 +72,8 @@ class _Reader:
         elif isinstance(value, ModuleType) or inspect.isroutine(value) or isinstance(value, type):
             if _is_own(value) or name in _FORBIDDEN:
                 raise _beyond(user, f"uses {name}")
+            if inspect.isroutine(value) and value.__module__ != "builtins":
+                self.operation(user, value.__name__)  # as after `from torch import clamp`
         elif not _is_device(value) and not (
             type(value) is int and value in self.vocabulary.numbers
         ):
@@ -82,7 +87,9 @@ class _Reader:
         user, code = function.__qualname__, function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self.value(user, name, cell.cell_contents)
-        constants = [function.__defaults__, tuple((function.__kwdefaults__ or {}).values())]
+        constants = list((function.__kwdefaults__ or {}).values())
+        if function is not self.forward:  # whose defaults are known to be the original's
+            constants.append(function.__defaults__)
         scope = function.__builtins__ | function.__globals__
         for instruction in _instructions(code):
             kind, name = instruction.opname, instruction.argval
@@ -95,11 +102,7 @@ class _Reader:
             elif kind == "IMPORT_NAME" and not _is_library(name):
                 raise _beyond(user, f"uses {name}")
         for number in _numbers(constants):
-            # 0.1 is the default of FuseMoE's attention dropout, which the signature has shown.
-            in_signature = function.__name__ == "forward" and number in (
-                function.__defaults__ or ()
-            )
-            if not (self.vocabulary.has_number(number) or in_signature):
+            if not self.vocabulary.has_number(number):
                 raise _beyond(user, f"has the number {number}")
 
 

@@ -64,7 +64,7 @@ class IgnoredModalities:
 
 
 def mixture(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
-    activation, expected = (flat_list(module.experts)[0].activation for module in (old, new))
+    activation, expected = (flat_list(m.experts)[0].get_submodule("activation") for m in (old, new))
     if new._blueprint.hidden_act in _FUSED_ACTIVATIONS:
         far = 20 * draw(64, 1)
         yield Trial(

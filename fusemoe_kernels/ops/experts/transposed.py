@@ -23,7 +23,8 @@ def transposed_product(rows: Tensor, weight: Tensor, plan: RoutingPlan, backend:
 class _TransposedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, stored: Tensor, *rest: Any) -> Tensor:
-        *groups, backend = rest
+        counts, offsets, choices, backend = rest
+        groups = counts, offsets, choices
         save(ctx, backend, rows, stored, *groups)
         unread = rows.new_empty(rows.shape[0], stored.shape[2])  # it only gives the result's shape
         return kernels.grouped_product_backward(
@@ -32,7 +33,8 @@ class _TransposedProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, stored, *groups = saved(ctx)
+        rows, stored, counts, offsets, choices = saved(ctx)
+        groups = counts, offsets, choices
         rows_grad = stored_grad = None
         if ctx.needs_input_grad[0]:
             rows_grad = kernels.grouped_product(
