@@ -136,6 +136,14 @@ def test_an_edit_that_acts_on_other_inputs_only(kind, old, new, reason):
     assert_left_alone(edited(kind, old, new), reason)
 
 
+def test_a_capacity_that_only_a_crowded_expert_would_reach():
+    line = "own = chosen[:, j] == e"
+    limited = f"{line}; own[int(self.expert_capacity_factor * len(own)) :] = False"
+    assert_left_alone(edited("separated", line, limited), "its maths is not")
+    unused = f"{line}; capacity = self.expert_capacity_factor * len(own)"
+    assert "" in accelerate(edited("separated", line, unused)).swapped
+
+
 def test_a_setting_that_has_no_effect_yet():
     layer = edited("mtan", *before(MIX, "value = value * self.gain"))
     layer.gain = 1

@@ -4,6 +4,7 @@ Such a branch needs a number, a setting or an operation that the original lacks.
 them in the bytecode of `forward` and of all that it names, so it needs no source file.
 """
 
+import builtins
 import dis
 import inspect
 from collections.abc import Iterator
@@ -74,11 +75,11 @@ class _Reader:
                 raise _beyond(user, f"uses {name}")
             if inspect.isroutine(value) and value.__module__ != "builtins":
                 self.operation(user, value.__name__)  # as after `from torch import clamp`
-        elif not _is_device(value) and not (
-            type(value) is int and value in self.vocabulary.numbers
-        ):
-            # Whatever it holds now, it may be changed later.
-            raise _beyond(user, f"reads {name}")
+        else:
+            # Any other setting may be changed later, even if it has no effect now.
+            names_a_size = type(value) is int and value in self.vocabulary.numbers
+            if not (names_a_size or _is_device(value)):
+                raise _beyond(user, f"reads {name}")
 
     def function(self, function: FunctionType) -> None:
         if function in self.read:
@@ -90,7 +91,7 @@ class _Reader:
         constants = list((function.__kwdefaults__ or {}).values())
         if function is not self.forward:  # whose defaults are known to be the original's
             constants.append(function.__defaults__)
-        scope = function.__builtins__ | function.__globals__
+        scope = vars(builtins) | function.__globals__
         for instruction in _instructions(code):
             kind, name = instruction.opname, instruction.argval
             if kind in ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST"):

@@ -143,7 +143,9 @@ def gate(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
 
 def separated_layer(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
     names = list(dict.fromkeys([*new.modal_routers, "first", "second"]))
-    old.expert_capacity_factor = 0.25  # which must have no effect
+    for setting in [name for name in vars(old) if "capacity" in name]:
+        for module in (old, new):
+            setattr(module, setting, 0.25)  # low enough to show, if it has any effect
     for name in names:
         embeddings = draw(new.num_experts, new.hidden_dim)
         for module in (old, new):

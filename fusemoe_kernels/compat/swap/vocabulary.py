@@ -43,7 +43,7 @@ _COMMON = (_LAYOUT, _FILLED, _ARITHMETIC)
 _DISTANCES = "cdist norm vector_norm"
 _ROUTING = """
     topk sort argsort gt ge lt le nonzero any item tolist index gather index_select index_add
-    scatter scatter_add long
+    scatter scatter_add long one_hot bincount unique
 """
 
 ATTENTION = Vocabulary(_names(*_COMMON, _MASKS), masks_scores=True)
