@@ -81,6 +81,8 @@ SLOW_TO_TRACE = ["attention", "hierarchical", "separated", "encoder"]
 def test_one_graph_serves_every_batch_size(kind):
     torch.compiler.reset()
     layer = randomize_routers(make(kind))
+    if kind == "disjoint":
+        layer.experts[1][0] = layer.experts[0][0]  # tied
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for batch, stance in ((7, "default"), (19, "fail_on_recompile")):
         args, results = arguments(kind, batch), []

@@ -1,7 +1,7 @@
 """The expert operators' gradients.
 
 Autograd sees only tensors that are arguments of their own. So each Function takes the lists of
-weights and biases joined, as its last arguments, and before them the lists' `lengths`.
+weights and biases joined, as its last arguments, and before them where each list starts.
 """
 
 from collections.abc import Sequence
@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fusemoe_kernels.ops.experts import kernels
 from fusemoe_kernels.ops.experts.deferred import DeferredGradient
-from fusemoe_kernels.ops.experts.per_expert import is_on_host, only_accumulates, share_out
+from fusemoe_kernels.ops.experts.per_expert import is_on_host, only_accumulates
 from fusemoe_kernels.ops.routing.plan import RoutingPlan
 from fusemoe_kernels.runtime.autograd import apply, autocast_dtype, save, saved
 from fusemoe_kernels.runtime.dropout import draw_seed
@@ -23,9 +24,18 @@ LARGE_WEIGHT = 2**18  # elements of one expert's, from which deferring its gradi
 def linear(
     backend: str, rows: Tensor, weight: list[Tensor], bias: list[Tensor], plan: RoutingPlan
 ) -> Tensor:
-    groups, lengths = (plan.counts, plan.offsets, plan.choices), (len(weight), len(bias))
-    dtype = autocast_dtype(rows)
-    return apply(_GroupedLinear, backend, rows, *groups, dtype, lengths, *weight, *bias)
+    parameters = _distinct(weight + bias) if len(weight) + len(bias) > 2 else weight + bias
+    return apply(
+        _GroupedLinear,
+        backend,
+        rows,
+        plan.counts,
+        plan.offsets,
+        plan.choices,
+        autocast_dtype(rows),
+        len(weight),
+        *parameters,
+    )
 
 
 def feed_forward(
@@ -39,6 +49,9 @@ def feed_forward(
 ) -> Tensor:
     w1, b1, w2, b2 = layers
     parameters = w1 + b1 + w2 + b2
+    if len(parameters) > 4:
+        parameters = _distinct(parameters)
+    second = len(w1) + len(b1)
     keep = (
         x.shape[1] > kernels.NARROW_WIDTH
         and torch.is_grad_enabled()
@@ -55,43 +68,47 @@ def feed_forward(
         plan.choices,
         draw_seed(dropout_p, x.device),
         (dropout_p, activation, autocast_dtype(x), keep),
-        (len(w1), len(b1), len(w2), len(b2)),
+        (len(w1), second, second + len(w2)),
         *parameters,
     )
+
+
+def _distinct(parameters: list[Tensor]) -> list[Tensor]:
+    """torch.compile refuses a Function that gets one tensor twice, as tied experts would give."""
+    return [own.view_as(own) for own in parameters] if is_compiling() else parameters
 
 
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        backend, rows, counts, offsets, choices, dtype, ctx.lengths, *parameters = arguments
+        backend, rows, counts, offsets, choices, dtype, start, *parameters = arguments
         save(ctx, backend, rows, counts, offsets, choices, *parameters)
-        weight, bias = _lists(parameters, arguments[6])
+        ctx.start, weight, bias = start, parameters[:start], parameters[start:]
         return kernels.grouped_product(backend, rows, weight, bias, counts, offsets, choices, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, counts, offsets, choices, *parameters = saved(ctx)
-        layer, needed = _lists(parameters, ctx.lengths), ctx.needs_input_grad
-        wanted = [needed[1], *map(any, _lists(needed[7:], ctx.lengths))]
-        deferring = wanted[1] and _can_defer(ctx.backend, layer[0], counts)
-        wanted[1] = wanted[1] and not deferring
-        arguments = [grad, rows, *layer, counts, offsets, choices, wanted]
-        rows_grad, *stacked = kernels.grouped_product_backward(ctx.backend, *arguments)
-        shares = _shares(stacked, layer, wanted[1:], counts)
+        start, for_rows, needed = ctx.start, ctx.needs_input_grad[1], ctx.needs_input_grad[7:]
+        weight, bias, for_weight = parameters[:start], parameters[start:], any(needed[:start])
+        deferring = for_weight and start > 1 and _can_defer(ctx.backend, weight, counts)
+        wanted = [for_rows, for_weight and not deferring, any(needed[start:])]
+        rows_grad, *stacked = kernels.grouped_product_backward(
+            ctx.backend, grad, rows, weight, bias, counts, offsets, choices, wanted
+        )
+        shares = _shares(stacked, (weight, bias), wanted[1:], counts)
         if deferring:
-            for e, (start, count) in enumerate(
-                zip(offsets.tolist(), counts.tolist(), strict=False)
-            ):
-                if count > 0 and needed[7 + e]:
-                    own = slice(start, start + count)
-                    shares[e] = DeferredGradient(grad[own], rows[own], layer[0][e].dtype)
-        return None, rows_grad if needed[1] else None, *[None] * 5, *shares
+            firsts = offsets.tolist()
+            for e, count in enumerate(counts.tolist()):
+                if count > 0 and needed[e]:
+                    own = slice(firsts[e], firsts[e] + count)
+                    shares[e] = DeferredGradient(grad[own], rows[own], weight[e].dtype)
+        return None, rows_grad if for_rows else None, None, None, None, None, None, *shares
 
 
 def _can_defer(backend: str, weight: list[Tensor], counts: Tensor) -> bool:
     return (
-        len(weight) > 1
-        and backend == "native"
+        backend == "native"
         and is_on_host(counts)
         and weight[0].numel() >= LARGE_WEIGHT
         and all(only_accumulates(own) for own in weight if own.requires_grad)
@@ -101,41 +118,52 @@ def _can_defer(backend: str, weight: list[Tensor], counts: Tensor) -> bool:
 class _ExpertFFN(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        backend, x, weights, *routing, options, lengths = arguments[:10]
+        backend, x, weights, *routing, options, starts = arguments[:10]
         parameters = list(arguments[10:])
         out, preactivations = kernels.ffn_forward(
-            backend, x, weights, *_lists(parameters, lengths), *routing, *options
+            backend, x, weights, *_lists(parameters, starts), *routing, *options
         )
         dropout_p, activation, _, keep = options
         save(ctx, backend, x, weights, *routing, preactivations if keep else None, *parameters)
-        ctx.options, ctx.lengths = (dropout_p, activation), lengths
+        ctx.options, ctx.starts = (dropout_p, activation), starts
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors, needed = saved(ctx), ctx.needs_input_grad
         x, weights, slots, counts, *others = tensors[:8]
-        layers = _lists(tensors[8:], ctx.lengths)
-        wanted = [*needed[1:3], *map(any, _lists(needed[10:], ctx.lengths))]
+        layers = _lists(tensors[8:], ctx.starts)
+        wanted = [*needed[1:3], *map(any, _lists(needed[10:], ctx.starts))]
         arguments = [grad, x, weights, *layers, slots, counts, *others, *ctx.options, wanted]
         x_grad, weights_grad, *stacked = kernels.ffn_backward(ctx.backend, *arguments)
         inputs = x_grad if needed[1] else None, weights_grad if needed[2] else None
         return None, *inputs, *[None] * 7, *_shares(stacked, layers, wanted[2:], counts)
 
 
-def _lists(joined: Sequence[Any], lengths: Sequence[int]) -> list[Any]:
-    lists, start = [], 0
-    for length in lengths:
-        lists.append(joined[start : start + length])
-        start += length
-    return lists
+def _lists(joined: Sequence[Any], starts: tuple[int, int, int]) -> tuple[Any, ...]:
+    """What belongs to w1, b1, w2 and b2."""
+    b1, w2, b2 = starts
+    return joined[:b1], joined[b1:w2], joined[w2:b2], joined[b2:]
 
 
 def _shares(
-    stacked: list[Tensor], lists: list[list[Tensor]], wanted: list[bool], counts: Tensor
+    stacked: list[Tensor], lists: tuple[list[Tensor], ...], wanted: list[bool], counts: Tensor
 ) -> list[Tensor | None]:
-    """A gradient for each of the joined tensors."""
+    """Each list's stacked gradient, as one for each of the joined tensors."""
     shares: list[Tensor | None] = []
+    idle = None
     for i, tensors in enumerate(lists):
-        shares += share_out(stacked[i], tensors, counts) if wanted[i] else [None] * len(tensors)
+        if not wanted[i]:
+            shares += [None] * len(tensors)
+        elif len(tensors) == 1 and tensors[0].ndim == stacked[i].ndim:
+            shares.append(stacked[i])
+        else:
+            if idle is None:
+                known = counts.tolist() if is_on_host(counts) else []
+                idle = [e for e, count in enumerate(known) if count == 0]
+            own: list[Tensor | None] = list(stacked[i].unbind())
+            for e in idle:
+                if only_accumulates(tensors[e]):
+                    own[e] = None  # adding zeros would change nothing
+            shares += own
     return shares

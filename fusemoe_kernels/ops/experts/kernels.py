@@ -112,7 +112,7 @@ def _layer_gradients(
     wanted: list[bool], counts: Tensor, weight: list[Tensor], bias: list[Tensor]
 ) -> tuple[Tensor, Tensor]:
     first, experts = weight[0], counts.shape[0]
-    outputs, inputs = first.shape[-2:]
+    *_, outputs, inputs = first.shape
     return (
         first.new_empty(experts, outputs, inputs) if wanted[0] else first.new_empty(0),
         bias[0].new_empty(experts, outputs) if wanted[1] and bias else first.new_empty(0),

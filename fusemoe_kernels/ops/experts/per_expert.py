@@ -59,17 +59,6 @@ def shape_and_device(name: str, parameter: Summary, axes: str) -> tuple[tuple[in
     return tuple(parameter.shape), parameter.device
 
 
-def share_out(gradient: Tensor, tensors: list[Tensor], counts: Tensor) -> list[Tensor | None]:
-    """A stacked gradient, as one for each of `tensors`."""
-    if not tensors or gradient.ndim == tensors[0].ndim:
-        return [gradient] * len(tensors)
-    shares: list[Tensor | None] = list(gradient.unbind())
-    for e, count in enumerate(counts.tolist() if is_on_host(counts) else ()):
-        if count == 0 and only_accumulates(tensors[e]):
-            shares[e] = None  # adding zeros would change nothing
-    return shares
-
-
 def is_on_host(counts: Tensor) -> bool:
     """Whether Python may read the counts: with no wait for a GPU, and with no tracer watching."""
     return not is_compiling() and type(counts) is Tensor and counts.is_cpu and not dispatch_modes()
