@@ -234,7 +234,7 @@ def _check_series(
     mask: Tensor | None,
     query_times: Tensor | None,
     channels: int,
-    time_range: tuple[float, float],
+    time_range: tuple[float, ...],
     *weights: Tensor,
 ) -> None:
     check_tensor("values", values, "B, Lk, C")
@@ -256,7 +256,7 @@ def _check_series(
         _check_resolution("query_times", query_times, time_range)
 
 
-def _check_resolution(name: str, times: Tensor, time_range: tuple[float, float]) -> None:
+def _check_resolution(name: str, times: Tensor, time_range: tuple[float, ...]) -> None:
     """Far from 0, a float's steps may be so long that the times of a short range run together."""
     if not times.is_floating_point():
         return

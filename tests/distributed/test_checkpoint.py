@@ -58,7 +58,7 @@ def load_and_go_on(kind, square, folder):
     ("kind", "saved", "loaded"),
     [
         ("fusemoe", (2, False), (4, False)),
-        ("shared_pool", (4, True), (2, False)),
+        pytest.param("shared_pool", (4, True), (2, False), marks=pytest.mark.slow),
         ("uneven", (4, False), (4, True)),
     ],
 )

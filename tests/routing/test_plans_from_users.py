@@ -109,6 +109,20 @@ def test_a_write_that_torch_does_not_count_leaves_no_row_unwritten(device, combi
         assert not written[:3].any() and written[3:].all()
 
 
+@given(
+    use=st.sampled_from([*MOVES, "ffn", "linear"]),
+    field=st.sampled_from(["slots", "counts", "offsets", "choices"]),
+    place=st.integers(0, 20),
+    value=st.sampled_from([-(2**63), -1, 0, 1, 4, 14, 15, 2**31, 2**63 - 1]),
+)
+def test_no_uncounted_write_leads_to_memory_never_written(use, field, place, value):
+    plan = new_plan(capacity=5, padded=True)
+    numbers = getattr(plan, field).numpy().reshape(-1)
+    numbers[place % len(numbers)] = value
+    with contextlib.suppress(ValueError):  # refusing is as good
+        assert USES[use](plan).isfinite().all()  # fresh memory holds NaN in these tests
+
+
 def test_a_packed_plan_is_not_taken_for_a_padded_one():
     plan = fk.route(torch.tensor([[0, 2]] * TOKENS), EXPERTS, capacity=2)
     with pytest.raises(ValueError, match="padded=True"):

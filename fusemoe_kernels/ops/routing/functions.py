@@ -49,25 +49,15 @@ def route(
 
     Rows are packed, or with `padded`, expert e's rows start at `e * capacity`.
     """
-    arguments = to_python(num_experts), to_python(capacity), priority, fallback, to_python(padded)
-    _check_route(indices, *arguments)
-    if is_compiling() or not torch.is_inference_mode_enabled():
-        return trust(_route(indices, *arguments))
-    with torch.inference_mode(False):  # a write to an inference tensor would leave no trace
-        return trust(_route(indices, *arguments))
-
-
-def _route(
-    indices: Tensor,
-    num_experts: int,
-    capacity: int | None,
-    priority: Tensor | None,
-    fallback: Tensor | None,
-    padded: bool,
-) -> RoutingPlan:
+    if not is_compiling() and torch.is_inference_mode_enabled():
+        options: Any = {"capacity": capacity, "priority": priority, "fallback": fallback}
+        with torch.inference_mode(False):  # a write to an inference tensor would leave no trace
+            return route(indices, num_experts, padded=padded, **options)
+    num_experts, capacity, padded = to_python(num_experts), to_python(capacity), to_python(padded)
+    _check_route(indices, num_experts, capacity, priority, fallback, padded)
     backend = choose_backend(ROUTING, indices)
     if backend == "reference":
-        return reference.route(
+        plan = reference.route(
             indices,
             num_experts,
             capacity=capacity,
@@ -75,6 +65,7 @@ def _route(
             fallback=fallback,
             padded=padded,
         )
+        return trust(plan)
     choices = indices.numel()
     *fields, _ = kernels.plan_routes(
         backend,
@@ -86,7 +77,7 @@ def _route(
         count_rows(choices, num_experts, capacity, padded),
         bool(padded),
     )
-    return RoutingPlan(*fields)
+    return trust(RoutingPlan(*fields))
 
 
 def dispatch(x: Tensor, plan: RoutingPlan) -> Tensor:
