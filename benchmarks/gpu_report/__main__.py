@@ -72,7 +72,9 @@ def main():
     planned = [job for job in planned if re.search(arguments.only, job.name)]
     ledger.expected += [job.name for job in planned]
     unfinished = [job for job in planned if job.name not in ledger.results]
-    run(sorted(unfinished, key=lambda job: ledger.interruptions[job.name] >= PATIENCE))
+    unfinished.sort(key=lambda job: ledger.interruptions[job.name] >= PATIENCE)
+    failed = {failure["name"] for failure in ledger.failures}  # the machine may have been mended
+    run(unfinished + [job for job in planned if job.name in failed])
 
     ledger.write_page()
     again = " Run this again to go on." if ledger.remaining or len(listed) < len(lists) else ""

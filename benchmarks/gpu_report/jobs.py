@@ -43,7 +43,7 @@ def describe_machine():
 
 def build(cores):
     """As setup.py does, but with make for ninja, and with the pybind11 that torch includes."""
-    folder = ROOT / "build" / "gpu-report" / "cmake"
+    folder = ROOT / "build" / "gpu-report-cmake"
     configure = [
         *("cmake", "-S", ROOT, "-B", folder, f"-DPython_EXECUTABLE={sys.executable}"),
         f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={ROOT / 'fusemoe_kernels'}",

@@ -84,7 +84,7 @@ def posing_as(architecture):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from fusemoe_kernels.runtime import backend, triton_launch
+    from fusemoe_kernels.runtime import availability, triton_launch
 
     driver = SimpleNamespace(
         get_current_device=lambda: architecture,  # Triton keeps a cache for each device
@@ -92,12 +92,10 @@ def posing_as(architecture):
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
     triton.runtime.driver.set_active(driver)
-    card, obstacle = triton_launch.Card(architecture, *CARDS[architecture]), backend.obstacle
+    card = triton_launch.Card(architecture, *CARDS[architecture])
     with (
         mock.patch.object(triton_launch, "_properties", lambda device: card),
-        mock.patch.object(
-            backend, "obstacle", lambda name, on: None if name == "triton" else obstacle(name, on)
-        ),
+        mock.patch.object(availability, "_triton_obstacle", lambda device: None),
     ):
         yield
 
