@@ -75,11 +75,13 @@ def _float32_products(device: torch.device) -> contextlib.AbstractContextManager
     aten = torch.ops.aten
 
     class RoundedOperands(TorchDispatchMode):
-        def __torch_dispatch__(self, operator: Any, _: Any, args: Any, kwargs: Any = None) -> Any:
-            spread = operator is aten.mul.Tensor and _is_float(args[1]) and args[1].ndim > 2
-            if spread or operator.overloadpacket in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            spread = func is aten.mul.Tensor and _is_float(args[1]) and args[1].ndim > 2
+            if spread or func.overloadpacket in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
                 args = (*args[:-2], *map(_round_to_tf32, args[-2:]))
-            return operator(*args, **kwargs or {})
+            return func(*args, **kwargs or {})
 
     return RoundedOperands()
 

@@ -1,5 +1,6 @@
 """Which assembler and which products our kernels get, and that other kernels keep theirs."""
 
+import contextlib
 import os
 from unittest import mock
 
@@ -21,10 +22,11 @@ VARIABLES = {"ptxas": "TRITON_PTXAS_PATH", "ptxas-blackwell": "TRITON_PTXAS_BLAC
 
 def install_assemblers(folder, *versions):
     """Scripts that claim these versions, log their use and run the real tool, by variable."""
+    real = triton.knobs.nvidia.ptxas_blackwell.path  # the newer one reads every PTX version
     for name, version in zip(VARIABLES, versions, strict=True):
         (folder / name).write_text(
             f'#!/bin/sh\n[ "$1" = --version ] && echo "release {version}," && exit\n'
-            f'echo {version} >> {folder}/log\nexec {triton.knobs.nvidia.ptxas.path} "$@"\n'
+            f'echo {version} >> {folder}/log\nexec {real} "$@"\n'
         )
         (folder / name).chmod(0o755)
     return {variable: str(folder / name) for name, variable in VARIABLES.items()}
@@ -41,12 +43,16 @@ def theirs(out):
 
 
 def launch_ours_then_theirs(variables):
-    out = torch.zeros(2)
-    with mock.patch.dict(os.environ, variables), simulated_gpu(90):
-        triton_compiler.toolchain.cache_clear()
+    out, caches = (
+        torch.zeros(2),
+        (triton_compiler.toolchain, triton_compiler.nvidia.get_ptxas_version),
+    )
+    with mock.patch.dict(os.environ, variables), simulated_gpu(90), contextlib.ExitStack() as stack:
+        for cache in caches:
+            cache.cache_clear()
+            stack.callback(cache.cache_clear)
         launch(ours, 1, out)
         theirs[(1,)](out[1:])
-        triton_compiler.toolchain.cache_clear()
         assert {name: os.environ[name] for name in variables} == variables
     return out.tolist()
 

@@ -24,7 +24,9 @@ def inspect_binary(cubin, tool, *options):
         file.write(cubin)
         file.flush()
         path = getattr(triton.knobs.nvidia, tool).path
-        return subprocess.check_output([path, *options, file.name], text=True)
+        return subprocess.check_output(
+            [path, *options, file.name], text=True, stderr=subprocess.PIPE
+        )
 
 
 def disassemble(cubin):
