@@ -50,7 +50,7 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "tanh": nn.Tanh,
     "linear": nn.Identity,
 }
-_FUSED_ACTIVATIONS = {  # by the names that expert_ffn has for them
+FUSED_ACTIVATIONS = {  # by the names that expert_ffn has for them
     "gelu": "gelu",
     "gelu_python": "gelu",
     "gelu_new": "gelu_tanh",
@@ -152,14 +152,14 @@ def unmixed_rows(
 ) -> tuple[Tensor, RoutingPlan]:
     """x [T, in] -> the second layer's row [out] for each choice, and a plan to combine them by."""
     w1, b1, w2, b2, activation, dropout_p = layers
-    if hidden_act not in _FUSED_ACTIVATIONS or _is_mostly_weights(w1, plan):
+    if hidden_act not in FUSED_ACTIVATIONS or _is_mostly_weights(w1, plan):
         hidden = activation(grouped_linear(dispatch(x, plan), w1, b1, plan))
         return grouped_linear(dropout(hidden, dropout_p), w2, b2, plan), plan
 
     # Each choice becomes a token with one expert, so that expert_ffn has nothing to mix.
     singles = trust(RoutingPlan(plan.slots.view(-1, 1), plan.indices.view(-1, 1), *plan[2:]))
     copies = x[:, None].expand(-1, plan.slots.shape[1], -1).flatten(0, 1)
-    ones, fused = torch.ones(singles.slots.shape, device=x.device), _FUSED_ACTIVATIONS[hidden_act]
+    ones, fused = torch.ones(singles.slots.shape, device=x.device), FUSED_ACTIVATIONS[hidden_act]
     rows = expert_ffn(copies, ones, singles, w1, b1, w2, b2, activation=fused, dropout_p=dropout_p)
     # The rows are now in the order of the choices. Combining reads only that from a plan.
     in_order = torch.arange(rows.shape[0], device=x.device)

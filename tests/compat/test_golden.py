@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from tests.compat.cases import ORIGINALS, STAND_INS, golden, gradients_by_key, moved
-from tests.support.targets import CPU, REFERENCE, TRITON, on_targets
+from tests.support.targets import CPU, REFERENCE, TRITON
 
 ENCODER = "tutorial/IrregularTimeEncoder/padded"
 # The kernels that must have run on the target's backend, in the backward pass.
@@ -54,8 +54,16 @@ def noise_from_the_cpu(monkeypatch):
     monkeypatch.setattr(torch, "randn", lambda shape, dtype, device: randn(shape).to(device, dtype))
 
 
-@on_targets(REFERENCE + CPU + TRITON)
-@pytest.mark.parametrize("name", [name for name in golden() if name != ENCODER])
+def stand_in_cases():
+    """The interpreter is slow, so by default it gets only one case of each kind of router."""
+    quick = ("joint_softmax_clean", "permod_laplace_noisy", "disjoint_gaussian_noisy")
+    for name in sorted(golden().keys() - {ENCODER}):
+        for target in REFERENCE + CPU + TRITON:
+            slow = target in TRITON and "/MoE/" in name and not name.endswith(quick)
+            yield pytest.param(name, target, id=f"{name}-{target}", marks=[pytest.mark.slow] * slow)
+
+
+@pytest.mark.parametrize("name, target", list(stand_in_cases()), indirect=["target"])
 def test_stand_in(name, target, launches, request):
     layer = build(name, STAND_INS)
     if "Hierarchical" in name:

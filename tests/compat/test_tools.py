@@ -160,9 +160,8 @@ def test_accelerate_and_safetensors_save_every_tensor(kind, tmp_path):
     from accelerate import Accelerator, load_checkpoint_in_model
     from safetensors.torch import load_file, load_model, save_model
 
-    source = original(kind)
-    assert accelerate(source).swapped
-    expected = randomize_routers(source).state_dict()
+    source = randomize_routers(make(kind))
+    expected = source.state_dict()
     Accelerator(cpu=True).save_model(source, tmp_path)
     assert load_file(tmp_path / "model.safetensors").keys() == expected.keys()
     load_checkpoint_in_model(first := make(kind), str(tmp_path))

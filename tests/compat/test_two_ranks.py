@@ -9,9 +9,15 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.compat.cases import arguments, assert_close, make, randomize_routers, seeded_call
-from tests.distributed.worlds import on_ranks
+from tests.distributed.worlds import close_worlds, on_ranks
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", autouse=True)
+def worlds_are_closed():
+    yield
+    close_worlds()
 
 
 @pytest.mark.parametrize("huge", [False, True])

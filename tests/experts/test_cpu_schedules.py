@@ -80,7 +80,10 @@ def test_waves_of_tokens_that_queue_out_of_order(target, padded):
 
 
 @on_targets(CPU)
-@pytest.mark.parametrize(("first_tokens", "hidden"), [(0, 3), (130, 130)], ids=["empty", "staged"])
+@pytest.mark.parametrize(
+    ("first_tokens", "hidden"),
+    [pytest.param(0, 3, id="empty"), pytest.param(130, 130, id="staged", marks=pytest.mark.slow)],
+)
 def test_saved_preactivations_and_a_short_first_wave(target, first_tokens, hidden):
     indices = torch.randint(3, (12_000, 12))
     indices[first_tokens:6_000] = -1

@@ -202,7 +202,7 @@ def test_only_wide_layers_keep_anything_for_the_backward(target, width, expected
 
 
 @on_targets(CPU)
-@pytest.mark.parametrize("width", [8, 260])
+@pytest.mark.parametrize("width", [pytest.param(8, marks=pytest.mark.slow), 260])
 def test_compiles_as_one_graph_for_any_number_of_tokens(target, width):
     torch._dynamo.reset()
     compiled = torch.compile(fk.expert_ffn, fullgraph=True, dynamic=True, backend="aot_eager")

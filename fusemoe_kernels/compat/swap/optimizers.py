@@ -1,18 +1,23 @@
 """What the optimisers that exist already will train."""
 
 import gc
+from collections.abc import Iterable
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 
-def optimized_tensors() -> set[int]:
-    """The ids of the tensors that any live optimiser holds. No tensor points back to its own."""
-    if not _optimizers():
+def optimized_ids(tensors: Iterable[Tensor]) -> set[int]:
+    """The ids of those of these tensors that a live optimiser holds."""
+    ids = {id(tensor) for tensor in tensors}
+    if not ids & _held():
         return set()
-    gc.collect()  # one that was let go may linger in a cycle
-    groups = [group for found in _optimizers() for group in vars(found).get("param_groups", ())]
+    gc.collect()  # an optimiser that was let go may linger in a cycle
+    return ids & _held()
+
+
+def _held() -> set[int]:
+    """No tensor points back to its optimiser, so this looks through all objects."""
+    optimizers = [x for x in gc.get_objects() if issubclass(type(x), Optimizer)]
+    groups = [group for found in optimizers for group in vars(found).get("param_groups", ())]
     return {id(tensor) for group in groups for tensor in group["params"]}
-
-
-def _optimizers() -> list[Optimizer]:
-    return [x for x in gc.get_objects() if issubclass(type(x), Optimizer)]

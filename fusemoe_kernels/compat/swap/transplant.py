@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fusemoe_kernels.compat.experts import Blueprint, flat_list
 from fusemoe_kernels.compat.routers import RouterList
-from fusemoe_kernels.compat.swap.optimizers import optimized_tensors
+from fusemoe_kernels.compat.swap.optimizers import optimized_ids
 
 
 def transplant(module: Any, stand_in: nn.Module) -> list[str]:
@@ -46,7 +46,7 @@ def _registered(empty: Any, listed: list[Tensor] | None, like: Tensor) -> nn.Mod
 
 def _settle_training(routers: list[nn.Parameter], others: list[nn.Parameter]) -> list[str]:
     """Newly registered routers train, unless whatever trains the layer has missed them."""
-    optimized = optimized_tensors()
+    optimized = optimized_ids(routers + others)
     missed = [weight for weight in routers if id(weight) not in optimized]
     if not missed:
         return []

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fusemoe_kernels.compat import mtan
-from fusemoe_kernels.compat.experts import _FUSED_ACTIVATIONS, flat_list
+from fusemoe_kernels.compat.experts import FUSED_ACTIVATIONS, flat_list
 from fusemoe_kernels.compat.swap.differences import NOISE_STAYS, NOISE_STOPS
 from fusemoe_kernels.compat.swap.modes import InPlaceOfZeros, marked_as_dropped
 
@@ -65,7 +65,7 @@ class IgnoredModalities:
 
 def mixture(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
     activation, expected = (flat_list(m.experts)[0].get_submodule("activation") for m in (old, new))
-    if new._blueprint.hidden_act in _FUSED_ACTIVATIONS:
+    if new._blueprint.hidden_act in FUSED_ACTIVATIONS:
         far = 20 * draw(64, 1)
         yield Trial(
             "of the activation", True, [far], lambda x: activation(x.clone()), {expected: []}

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from fusemoe_kernels.ops.experts import kernels
-from fusemoe_kernels.ops.experts.deferred import DeferredGradient
+from fusemoe_kernels.ops.experts.deferred import CAN_DEFER, DeferredGradient
 from fusemoe_kernels.ops.experts.per_expert import is_on_host, only_accumulates
 from fusemoe_kernels.ops.routing.plan import RoutingPlan
 from fusemoe_kernels.runtime.autograd import apply, autocast_dtype, save, saved
@@ -108,7 +108,8 @@ class _GroupedLinear(torch.autograd.Function):
 
 def _can_defer(backend: str, weight: list[Tensor], counts: Tensor) -> bool:
     return (
-        backend == "native"
+        CAN_DEFER
+        and backend == "native"
         and is_on_host(counts)
         and weight[0].numel() >= LARGE_WEIGHT
         and all(only_accumulates(own) for own in weight if own.requires_grad)
@@ -134,8 +135,8 @@ class _ExpertFFN(torch.autograd.Function):
         x, weights, slots, counts, *others = tensors[:8]
         layers = _lists(tensors[8:], ctx.starts)
         wanted = [*needed[1:3], *map(any, _lists(needed[10:], ctx.starts))]
-        arguments = [grad, x, weights, *layers, slots, counts, *others, *ctx.options, wanted]
-        x_grad, weights_grad, *stacked = kernels.ffn_backward(ctx.backend, *arguments)
+        given: list[Any] = [grad, x, weights, *layers, slots, counts, *others, *ctx.options, wanted]
+        x_grad, weights_grad, *stacked = kernels.ffn_backward(ctx.backend, *given)
         inputs = x_grad if needed[1] else None, weights_grad if needed[2] else None
         return None, *inputs, *[None] * 7, *_shares(stacked, layers, wanted[2:], counts)
 

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from fusemoe_kernels.ops.experts.kernels import EXPERTS
 from fusemoe_kernels.runtime import kernel_op
 from fusemoe_kernels.runtime.plain import are_ready
+from fusemoe_kernels.runtime.private import optional
+
+CAN_DEFER = optional("Tensor._make_wrapper_subclass") is not None
 
 
 class DeferredGradient(Tensor):
@@ -20,8 +22,6 @@ class DeferredGradient(Tensor):
 
     factors: tuple[Tensor, Tensor]
     value: Tensor | None = None  # once computed; it may have been written to since
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, grad: Tensor, rows: Tensor, dtype: torch.dtype) -> "DeferredGradient":
         shape = grad.shape[1], rows.shape[1]
@@ -38,8 +38,8 @@ class DeferredGradient(Tensor):
             plain = are_ready((total,), 1, True)
             if plain and term.value is None and _kind(total) == _kind(term):
                 return term._added_to(total)
-        args, kwargs = tree_map_only(cls, cls._computed, (args, kwargs or {}))
-        return operator(*args, **kwargs)
+        options = {name: _plain(given) for name, given in (kwargs or {}).items()}
+        return operator(*_plain(args), **options)
 
     def _added_to(self, total: Tensor) -> Tensor:
         arguments = [*self.factors, total]
@@ -51,6 +51,12 @@ class DeferredGradient(Tensor):
             zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
             self.value = self._added_to(zeros)
         return self.value
+
+
+def _plain(argument: Any) -> Any:
+    if isinstance(argument, list | tuple):
+        return [_plain(item) for item in argument]
+    return argument._computed() if isinstance(argument, DeferredGradient) else argument
 
 
 def _kind(tensor: Tensor) -> tuple[object, ...]:

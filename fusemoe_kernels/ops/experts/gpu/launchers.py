@@ -30,6 +30,9 @@ from fusemoe_kernels.ops.routing.kernels import ROUTING
 from fusemoe_kernels.runtime import kernel_op
 from fusemoe_kernels.runtime.availability import obstacle
 from fusemoe_kernels.runtime.dropout import keep_scale, keep_threshold
+from fusemoe_kernels.runtime.private import optional
+
+_copy_each = optional("_foreach_copy_")  # casts a list of tensors in one launch
 
 
 def grouped_product(
@@ -187,8 +190,10 @@ def _cast(weight: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
         return weight
     if len(weight) == 1:
         return [first.to(dtype)]
+    if _copy_each is None:
+        return [torch.stack(weight).to(dtype)]
     stack = first.new_empty((len(weight), *first.shape), dtype=dtype)
-    torch._foreach_copy_(stack.unbind(), weight)  # one launch for all
+    _copy_each(stack.unbind(), weight)
     return [stack]
 
 
