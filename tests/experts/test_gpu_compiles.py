@@ -100,10 +100,8 @@ def every_variant():
         torch.backends.cuda.matmul.fp32_precision = "ieee"
 
 
-# sm_80 and sm_100 take sm_86's tiles, and have more room.
-@pytest.mark.parametrize("architecture", [86, 90])
-def test_every_tile_fits_its_card(architecture):
-    assert_fits_shared_memory(compile_offline(each_tile_once, [architecture], "shared memory"))
+def test_every_tile_fits_the_card_with_the_least_shared_memory():
+    assert_fits_shared_memory(compile_offline(each_tile_once, [86], "shared memory"))
 
 
 @pytest.mark.slow

@@ -85,7 +85,11 @@ def test_a_rehearsal_goes_on_where_it_stopped(tmp_path):
         command = [sys.executable, "-m", "benchmarks.gpu_report", "--out", tmp_path, "--only", only]
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
 
-    check, test, race = "check route, float32", "side_stream.gate", "time gate-small-.*backward"
+    check, test, race = (
+        "check route, float32",
+        "side_stream.gate",
+        "time gate-small-float32.*backward",
+    )
     assert f"passed      {check}" in report(check)
     second = report(f"{check}|{test}|{race}")
     assert check not in second and "test_a_side_stream" in second and "speed-up" in second
