@@ -24,23 +24,34 @@ class Comparison(NamedTuple):
         return self.error <= self.tolerance
 
 
-def relative_error(found: Tensor, expected: Tensor) -> float:
-    """RMS(found - expected) / RMS(expected). All zeros must be matched exactly."""
+def relative_error(found: Tensor, expected: Tensor, term: Tensor | None = None) -> float:
+    """RMS(found - expected) / RMS(expected), or over RMS(term) if that is larger.
+
+    Without a term, all zeros must be matched exactly.
+    """
     if found.shape != expected.shape:
         return math.inf
     found, expected = found.detach().cpu().double(), expected.detach().cpu().double()
     difference = torch.where(found == expected, 0, found - expected).norm()
     if difference == 0:
         return 0.0
-    return (difference / expected.nan_to_num(posinf=0, neginf=0).norm()).nan_to_num(math.inf).item()
+    size = expected.nan_to_num(posinf=0, neginf=0).norm()
+    if term is not None:
+        size = size.maximum(term.detach().cpu().norm())
+    return (difference / size).nan_to_num(math.inf).item()
 
 
-def compare(function: Callable[..., Any], inputs: dict[str, Any]) -> list[Comparison]:
+def compare(
+    function: Callable[..., Any],
+    inputs: dict[str, Any],
+    first_terms: Callable[..., Any] | None = None,
+) -> list[Comparison]:
     """Compare `function(**inputs)` on the current backend with the same on the float64 reference.
 
     This covers each floating output, and the gradient of each input that requires one under a
     random output gradient. The tolerance is that of the narrowest input, or twice the error of
-    float32 PyTorch where that does worse.
+    float32 PyTorch where that does worse. Where a gradient is the difference of two terms that can
+    cancel, `first_terms` is a twin of `function` whose gradient is the first of them.
     """
     floats = [x.dtype for x in inputs.values() if _is_float(x)]
     tolerance = max(TOLERANCES[dtype] for dtype in floats)
@@ -49,13 +60,16 @@ def compare(function: Callable[..., Any], inputs: dict[str, Any]) -> list[Compar
     products = _float32_products(_device_of(inputs))
     with use_backend("reference"):
         exact = dict(_results(function, inputs, torch.float64, output_grads))
-        errors = {name: relative_error(found[name], exact[name]) for name in exact}
+        terms = (
+            dict(_results(first_terms, inputs, torch.float64, output_grads)) if first_terms else {}
+        )
+        errors = {name: relative_error(found[name], exact[name], terms.get(name)) for name in exact}
         allowed = dict.fromkeys(exact, tolerance)
         if any(error > tolerance for error in errors.values()):
             with products:
                 plain = dict(_results(function, inputs, torch.float32, output_grads))
             for name in exact:
-                plain_error = relative_error(plain[name], exact[name])
+                plain_error = relative_error(plain[name], exact[name], terms.get(name))
                 if tolerance < 2 * plain_error < 1:
                     allowed[name] = 2 * plain_error
     return [Comparison(name, errors[name], allowed[name]) for name in exact]

@@ -8,12 +8,19 @@ from torch import Tensor, nn
 from fusemoe_kernels.ops.attention.functions import check_mask, mtand_attention
 from fusemoe_kernels.ops.attention.reference import observed_cells
 from fusemoe_kernels.runtime.autograd import autocast_dtype
-from fusemoe_kernels.runtime.checks import check_int, check_same, check_same_device, check_tensor
+from fusemoe_kernels.runtime.checks import (
+    check_int,
+    check_same,
+    check_same_device,
+    check_tensor,
+    python_arguments,
+)
 
 
 class ProjectedAttention(nn.Module):
     """`linears` project the queries, the keys and the result of `mtand_attention`."""
 
+    @python_arguments
     def __init__(
         self, input_dim: int, nhidden: int = 16, embed_time: int = 16, num_heads: int = 1
     ) -> None:

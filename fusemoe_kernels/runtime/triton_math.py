@@ -37,6 +37,18 @@ def round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """1 / x to the last bit but one, for a normal float32 x. A division takes nine instructions."""
+    if INTERPRETED:
+        result = 1 / x
+    else:
+        result = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1
+        )
+    return result
+
+
+@triton.jit
 def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
 
@@ -51,21 +63,6 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
         result = tl.dot(a, b, total, input_precision=PRECISION)
     else:
         result = tl.dot(a, b, total)
-    return result
-
-
-@triton.jit
-def dot_rows(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """total + a @ b.T, for products that another kernel must find again from other tiles.
-
-    Tensor cores sum every element in one order. In the interpreter's BLAS it depends on the place.
-    """
-    if INTERPRETED:
-        result = tl.sum(_as_read(a, PRECISION)[:, None, :] * _as_read(b, PRECISION)[None, :, :], 2)
-        if total is not None:
-            result += total
-    else:
-        result = dot(a, tl.trans(b), total, PRECISION)
     return result
 
 
@@ -96,4 +93,5 @@ def dropout_row_keys(seed: tl.tensor, rows: tl.tensor) -> tl.tensor:
 def dropout_keep(row_keys: tl.tensor, columns: tl.tensor, threshold: tl.tensor) -> tl.tensor:
     """Which elements are kept. Keys and columns broadcast; `threshold` is keep_threshold(p)."""
     steps = columns.to(tl.uint32) * tl.full([], 0x9E3779B9, tl.uint32)
-    return (_scramble(row_keys + steps) >> 8).to(tl.int32) >= threshold
+    # The top 24 bits reach the threshold. Where that is 2^24, a scale of 0 drops the rest.
+    return _scramble(row_keys + steps) >= tl.minimum(threshold, 0xFFFFFF).to(tl.uint32) << 8

@@ -3,7 +3,8 @@
 import torch
 
 import fusemoe_kernels as fk
-from tests.support.compare import assert_matches_reference
+from fusemoe_kernels.accuracy import compare
+from fusemoe_kernels.ops.attention.reference import observed_cells, score_scale
 
 MASKS = ("cells", "crowded", "steps", "column", "full", None)
 
@@ -47,8 +48,18 @@ def make_inputs(
     return inputs | {"mask": mask and masks[mask].to(device)}
 
 
+def with_constant_denominators(query, key, value, mask, scale=None, **options):
+    """The same output, but each softmax's denominator has no gradient."""
+    out = fk.reference.mtand_attention(query, key, value, mask, scale=scale, **options)
+    seen = observed_cells(mask, value)[:, None, None]
+    scores = (query @ key.mT * score_scale(scale, query))[..., None]
+    log_sums = torch.where(seen, scores, -1e300).logsumexp(3).transpose(1, 2).clamp_min(-1e300)
+    return out * (log_sums - log_sums.detach()).exp()
+
+
 def check(inputs, **options):
-    assert_matches_reference(fk.mtand_attention, **inputs, **options)
+    rows = compare(fk.mtand_attention, inputs | options, with_constant_denominators)
+    assert all(row.passed for row in rows), rows
 
 
 def results(inputs, grad=None, attention=fk.mtand_attention, **options):

@@ -39,6 +39,14 @@ def test_dropout_in_16_bits(target, dtype):
     check(make_inputs(target.device, dtype, channels=5), dropout_p=0.1)
 
 
+@on_targets(TRITON)
+@pytest.mark.parametrize("dropout_p", [0, 0.3])
+def test_wide_embeddings_on_few_keys(target, dropout_p):
+    """The kernels are compiled for such a width, and under dropout each key has several rows."""
+    sizes = dict(batch=1, queries=16, keys=5, channels=72)
+    check(make_inputs(target.device, torch.float16, mask="steps", **sizes), dropout_p=dropout_p)
+
+
 @pytest.mark.parametrize("mask", ["cells", "steps"])
 def test_empty_mean(target, dtype, mask):
     inputs = make_inputs(target.device, dtype, mask=mask, keys=5, channels=19)

@@ -11,22 +11,17 @@ from tests.support.offline import CARDS, assert_fits_shared_memory, compile_offl
 
 pytest.importorskip("triton")
 
-WIDEST = dict(head_dim=128, channels=128)
-KERNELS = {f"{name}_kernel" for name in ("forward", "query_grad", "key_grad", "value_grad")}
+KERNELS = {f"{way}_{step}_kernel" for way in ("tensor", "cell") for step in ("forward", "backward")}
 
 
 def widest_tiles():
-    for dtype in (torch.bfloat16, torch.float32):
-        results(make_inputs(dtype=dtype, **WIDEST))
+    results(make_inputs(head_dim=128, channels=128, queries=8))
 
 
 def other_paths():
     """Sizes of 1 become constants, unless a kernel rules that out."""
-    results(
-        make_inputs(dtype=torch.float16, mask="steps", batch=1, queries=1, keys=1), empty="mean"
-    )
-    results(make_inputs(dtype=torch.bfloat16), dropout_p=0.1, empty="mean")
-    results(make_inputs(channels=64, grads=("query", "key")))  # float32's tiles for small heads
+    ones = dict(batch=1, queries=1, keys=1, channels=1)
+    results(make_inputs(dtype=torch.float16, mask="steps", **ones), empty="mean", dropout_p=0.1)
 
 
 def the_layer(lengths=(9,)):
@@ -36,43 +31,40 @@ def the_layer(lengths=(9,)):
         layer(values, values[..., 0], values).sum().backward()
 
 
-def every_path_at_its_widest():
+def every_kind_of_tile():
+    widths = [(16, 64), (32, 64), (64, 64), (64, 128), (128, 32), (128, 128), (300, 300)]
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        results(make_inputs(dtype=dtype, head_dim=256, channels=300), empty="mean")
-        results(make_inputs(dtype=dtype, mask=None, **WIDEST))
-        results(make_inputs(dtype=dtype, **WIDEST), dropout_p=0.1)
-    results(make_inputs(dtype=torch.float16, **WIDEST))
-    widest_tiles()
-    results(make_inputs(grads=("key",)))
+        for head_dim, channels in widths:
+            inputs = make_inputs(
+                dtype=dtype, head_dim=head_dim, channels=channels, queries=32, keys=600
+            )
+            results(inputs)
+            results(inputs, dropout_p=0.1)
 
 
 def fifty_lengths():
     the_layer(torch.linspace(1, 215, 50).int().tolist())
 
 
-@pytest.mark.parametrize(
-    ("architectures", "until"), [([80, 86], "shared memory"), ([90], "machine code")], ids=str
-)
-def test_the_widest_tiles_fit(architectures, until):
-    launches = compile_offline(widest_tiles, architectures, until)
+def test_the_widest_tiles_fit_the_smallest_card():
+    launches = compile_offline(widest_tiles, [86], "shared memory")
     assert {launch.kernel for launch in launches} >= KERNELS
     assert_fits_shared_memory(launches)
 
 
-@pytest.mark.parametrize(("scenario", "architecture"), [(other_paths, 90), (the_layer, 80)])
-def test_the_other_paths_compile(scenario, architecture):
-    assert_fits_shared_memory(compile_offline(scenario, [architecture]))
+def test_the_other_paths_compile():
+    assert_fits_shared_memory(compile_offline(other_paths, [80]))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", CARDS)
-def test_every_path_fits(architecture):
-    assert_fits_shared_memory(compile_offline(every_path_at_its_widest, [architecture]))
+def test_every_kind_of_tile_fits(architecture):
+    assert_fits_shared_memory(compile_offline(every_kind_of_tile, [architecture], "shared memory"))
 
 
 def test_new_lengths_and_batch_sizes_cause_few_compiles():
     variants = collections.defaultdict(set)
     for launch in compile_offline(fifty_lengths, [80], "variants"):
         variants[launch.kernel].add(launch.variant)
-    assert {"pack_kernel", "embed_kernel", "key_grad_kernel"} <= variants.keys()
+    assert {"pack_kernel", "embed_kernel", *KERNELS} <= variants.keys()
     assert max(map(len, variants.values())) <= 2

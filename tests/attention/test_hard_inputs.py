@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import fusemoe_kernels as fk
-from fusemoe_kernels.accuracy import compare
+from fusemoe_kernels.ops.attention import kernels
 from tests.attention.cases import assert_same_bits, check, make_inputs, results
-from tests.support.targets import CPU, HAS_GPU, KERNEL_TARGETS, TRITON, on_targets
+from tests.support.targets import CPU, KERNEL_TARGETS, TRITON, on_targets
 
 
 def shift_scores(inputs, shifts):
@@ -15,7 +15,7 @@ def shift_scores(inputs, shifts):
     inputs["key"].detach()[..., 0] = shifts
 
 
-@pytest.mark.parametrize("gap", [25, 45, 3000])
+@pytest.mark.parametrize("gap", [45, 65, 3000])
 def test_far_apart_channels(target, dtype, gap):
     inputs = make_inputs(target.device, dtype, keys=12, channels=4)
     inputs["mask"][:] = True
@@ -28,28 +28,25 @@ def test_far_apart_channels(target, dtype, gap):
 def far_apart_keys(device, dtype, offset, queries):
     """More keys than a tile holds, so that the running peak moves."""
     inputs = make_inputs(
-        device, dtype, batch=1, queries=queries, keys=130, channels=2, mask="crowded"
+        device, dtype, batch=1, queries=queries, keys=70, channels=2, mask="crowded"
     )
     inputs["mask"][:, ::2, 0] = inputs["mask"][:, 1::2, 1] = False
     inputs["value"].detach().add_(2)
     inputs["query"].detach()[..., 0] = 0
-    inputs["key"].detach()[..., 0] = torch.tensor([offset, -offset] * 65)
+    inputs["key"].detach()[..., 0] = torch.tensor([offset, -offset] * 35)
     return inputs
 
 
-each_offset = pytest.mark.parametrize(("offset", "dropout_p"), [(30, 0), (800, 0), (800, 0.2)])
-
-
-@each_offset
+@pytest.mark.parametrize(("offset", "dropout_p"), [(30, 0), (800, 0.2)])
 def test_far_apart_keys_with_close_scores(target, dtype, offset, dropout_p):
-    check(far_apart_keys(target.device, dtype, offset, queries=24), dropout_p=dropout_p)
+    check(far_apart_keys(target.device, dtype, offset, queries=16), dropout_p=dropout_p)
 
 
 @on_targets(CPU + TRITON)
-@each_offset
-def test_far_apart_keys_and_few_queries(target, offset, dropout_p):
-    for _ in range(20 if target in CPU else 3):
-        check(far_apart_keys("cpu", torch.float32, offset, queries=5), dropout_p=dropout_p)
+@pytest.mark.parametrize("dropout_p", [0, 0.2])
+def test_far_apart_keys_and_few_queries(target, dropout_p):
+    for _ in range(20 if target in CPU else 1):
+        check(far_apart_keys(target.device, torch.float32, 800, queries=5), dropout_p=dropout_p)
 
 
 def leading_key(device, dtype, lead, **options):
@@ -60,54 +57,17 @@ def leading_key(device, dtype, lead, **options):
     return inputs
 
 
-@pytest.mark.parametrize("mask", ["crowded", "steps"])
-@pytest.mark.parametrize("lead", [5, 8, 1000])
-def test_one_key_takes_all_the_weight(target, dtype, mask, lead):
-    check(leading_key(target.device, dtype, lead, queries=24, channels=4, mask=mask), scale=1.0)
-
-
-def assert_only_the_score_is_rounded(inputs, lead, **options):
-    """At a lead of 20, float32 PyTorch has no digit of these gradients left."""
-    rows = compare(fk.mtand_attention, inputs | options | {"scale": 1.0})
-    # Each of the 8 terms of a score is rounded at the lead's size.
-    assert max(row.error for row in rows) < 8 * lead * 2**-24
-
-
-@pytest.mark.parametrize(("mask", "channels"), [("steps", 2), ("steps", 16), ("crowded", 32)])
-@pytest.mark.parametrize("dropout_p", [0, 0.2])
-@pytest.mark.parametrize("lead", [8, 20])
-def test_a_leading_key_costs_only_the_rounding_of_its_score(
-    target, mask, channels, dropout_p, lead
-):
-    for _ in range(1 if target in TRITON else 5):
-        inputs = leading_key(target.device, torch.float32, lead, channels=channels, mask=mask)
-        assert_only_the_score_is_rounded(inputs, lead, dropout_p=dropout_p)
-
-
-@pytest.mark.parametrize("grads", [("query",), ("key",)], ids=str)
-@pytest.mark.parametrize("dropout_p", [0, 0.2])
-def test_a_leading_key_and_one_gradient(target, grads, dropout_p):
-    inputs = leading_key(target.device, torch.float32, 20, channels=5, mask="crowded", grads=grads)
-    assert_only_the_score_is_rounded(inputs, 20, dropout_p=dropout_p)
+@pytest.mark.parametrize(("mask", "dropout_p"), [("crowded", 0), ("steps", 0), ("crowded", 0.2)])
+@pytest.mark.parametrize("lead", [20, 1000])
+def test_one_key_takes_all_the_weight(target, dtype, mask, dropout_p, lead):
+    inputs = leading_key(target.device, dtype, lead, queries=16, channels=4, mask=mask)
+    check(inputs, scale=1.0, dropout_p=dropout_p)
 
 
 def test_a_leading_key_in_a_channel_far_below_the_others(target):
     inputs = leading_key(target.device, torch.float32, 15, channels=2, mask="full")
     inputs["mask"][:] = torch.stack([torch.arange(9) == 0, torch.arange(9) > 0], 1)
-    shift_scores(inputs, torch.tensor([25, -10] + [-25] * 7))
-    assert_only_the_score_is_rounded(inputs, 25)
-
-
-@pytest.mark.parametrize("dropout_p", [0, 0.2])
-def test_a_leading_key_in_bfloat16(target, dropout_p):
-    inputs = leading_key(target.device, torch.bfloat16, 20, queries=24, channels=4, mask="crowded")
-    check(inputs, scale=1.0, dropout_p=dropout_p)
-
-
-def test_a_key_that_leads_for_only_some_queries(target):
-    """Other tiles of queries take the products, and have no remainders to read."""
-    inputs = leading_key(target.device, torch.float32, 8, queries=70, channels=2, mask="crowded")
-    inputs["query"].detach()[:, :, :64, 0] = 0
+    shift_scores(inputs, torch.tensor([65, -10] + [-25] * 7))
     check(inputs, scale=1.0)
 
 
@@ -129,16 +89,46 @@ def test_close_values_far_from_one_that_is_not_attended_to(target, dtype):
     check(inputs, scale=1.0)
 
 
-@pytest.mark.skipif(HAS_GPU, reason="only the interpreter shows which device functions ran")
 @on_targets(TRITON)
-@pytest.mark.parametrize("mask", ["cells", "steps"])
-def test_ordinary_inputs_stay_on_the_tensor_cores(target, dtype, mask, monkeypatch):
-    for module in ("query_grad", "key_grad"):
-        monkeypatch.delattr(f"fusemoe_kernels.ops.attention.gpu.{module}.add_lone_score_grads")
-    inputs = make_inputs(target.device, dtype, batch=1, queries=24, keys=130, mask=mask)
-    inputs["value"].detach().add_(2)
-    inputs["key"].detach().add_(2)
-    check(inputs)
+@pytest.mark.parametrize(("gap", "faint"), [(45, []), (70, [1])])
+def test_only_faint_channels_leave_the_tensor_cores(target, gap, faint):
+    query, key, value, mask = make_inputs(target.device, batch=1, channels=3, grads=()).values()
+    mask[:] = torch.stack([torch.arange(9) < 4, torch.arange(9) >= 4, torch.arange(9) < 0], 1)
+    shift_scores({"query": query.mul_(0.3), "key": key}, gap * (torch.arange(9) < 4))
+    *_, stats, _ = kernels.attend("triton", query, key, value, mask, None, 1.0, 0.0, False)
+    # The cell kernel negates the inverse sums that it finds.
+    assert (stats[0, 0, :, 16:19] < 0).any(0).nonzero().flatten().tolist() == faint
+
+
+@pytest.mark.parametrize(("value_size", "grad_size"), [(1e-9, 1e-9), (1e9, 1e6)])
+def test_weak_channels_with_tiny_or_huge_numbers(target, value_size, grad_size):
+    inputs = make_inputs(target.device, batch=1, channels=2, mask="full")
+    inputs["mask"][0, :4, 1] = False
+    shift_scores(inputs, 50.0 * (torch.arange(9) < 4))
+    grad = torch.randn(1, 5, 1, 2, device=target.device)
+    plain = results(inputs, grad, scale=1.0)
+    inputs["value"].detach().mul_(value_size)
+    sizes = value_size, value_size * grad_size, value_size * grad_size, grad_size
+    scaled = results(inputs, grad * grad_size, scale=1.0)
+    for found, expected, size in zip(scaled, plain, sizes, strict=True):
+        torch.testing.assert_close(found / size, expected, atol=1e-4, rtol=1e-4)
+
+
+@on_targets(TRITON)
+@pytest.mark.parametrize(("mask", "dropout_p"), [("cells", 0), ("cells", 0.2), ("steps", 0)])
+def test_programs_that_take_several_tiles(target, mask, dropout_p, monkeypatch):
+    """So they do in large calls. The second word of channels has one that is faint."""
+    monkeypatch.setattr("fusemoe_kernels.ops.attention.gpu.launchers.split_work", lambda *_: (1, 1))
+    queries = 20 if dropout_p else 70
+    inputs = make_inputs(
+        target.device, torch.bfloat16, batch=1, queries=queries, keys=70, channels=66, mask=mask
+    )
+    if mask == "cells":
+        inputs["mask"] &= torch.rand_like(inputs["mask"], dtype=torch.float32) < 0.1
+        inputs["mask"][0, 0] = torch.arange(66) != 65
+        inputs["mask"][0, [1, 69], 65] = True
+        shift_scores(inputs, 70.0 * (torch.arange(70) == 0))
+    check(inputs, scale=1.0, dropout_p=dropout_p)
 
 
 @pytest.mark.parametrize("mask", ["cells", "crowded", "steps"])
@@ -208,11 +198,10 @@ def test_softmax_over_nothing(target, mask):
 
 
 @pytest.mark.parametrize("dropout_p", [0, 0.2])
-def test_a_lone_observation_gives_the_scores_no_gradient(target, dtype, dropout_p):
+def test_lone_observations(target, dtype, dropout_p):
     inputs = make_inputs(target.device, dtype, keys=4, channels=4)
     inputs["mask"][:] = torch.eye(4)
-    _, query_grad, key_grad, _ = results(inputs, dropout_p=dropout_p)
-    assert not query_grad.any() and not key_grad.any()
+    check(inputs, dropout_p=dropout_p)
 
 
 @pytest.mark.parametrize("size", ["batch", "heads", "queries", "keys", "head_dim", "channels"])

@@ -65,9 +65,6 @@ class Backward {
     const int64_t b = sample_.index, live = sample_.live.count, width = padded(p_.head_dim);
     const Matrix keys = read_rows(p_.head_of(p_.key, b, head), sample_.live, keys_, p_.crew);
     const Matrix key_grads{key_grads_.reserve(to_.key.needed ? live * width : 0), width};
-    // A query's score gradients add up to 0, so an offset in the keys would only add rounding
-    // error.
-    const Matrix centred = to_.query.needed ? without_offset(keys, live, width, centred_) : keys;
     // A shared query's gradient is summed over the task's samples before it is written.
     const bool shared = to_.shared_query;
     Row* const all_sums =
@@ -80,7 +77,7 @@ class Backward {
           to_.key.needed ? read_rows(queries, {queries.rows}, query_rows_) : Matrix{};
       tile_.score(keys, queries_.get(b, head, tile), head, tile);
       differentiate(p_.output_tile(grad_, b, head, tile),
-                    {centred, key_grads, rows, sums, queries.rows, tile > task.tiles.first,
+                    {keys, key_grads, rows, sums, queries.rows, tile > task.tiles.first,
                      shared && b > task.samples.first});
       if (!to_.query.needed || (shared && b + 1 < task.samples.end)) continue;
       const Tensor part = to_.query.part(task.samples.index);
@@ -135,25 +132,15 @@ class Backward {
     Row* const grads = Tile::rows(score_grads_, sample_.live.count);
     masked_.differentiate(grad, Tile::matrix(weights), Tile::matrix(grads),
                           to_.value.needed ? value_grads() : Matrix{});
-    // Their weighted mean is 0 but for rounding, which an offset in the keys would magnify.
-    Row total;
-    tile_.sum_over_keys(total, [&](int64_t i, int v) { return weights[i][v]; });
-    FK_EACH_VECTOR(v) total[v] = 1.f / total[v];
-    through_softmax(grads, total, outlet);
+    through_exponential(grads, Row{}, outlet);
   }
 
-  // From the gradient of the weights, whose sum is 1 / inverse_total.
-  void through_softmax(Row* grads, const Row& inverse_total, const Outlet& outlet) {
+  // The scores' gradient is weight * (the weight's gradient - `average`).
+  void through_exponential(Row* grads, const Row& average, const Outlet& outlet) {
     const Row* const weights = tile_.weights();
-    Row average, remainder;  // as in CellSoftmax::find_remainders
-    tile_.sum_over_keys(average, [&](int64_t i, int v) { return weights[i][v] * grads[i][v]; });
-    FK_EACH_VECTOR(v) average[v] *= inverse_total[v];
-    tile_.sum_over_keys(
-        remainder, [&](int64_t i, int v) { return weights[i][v] * (grads[i][v] - average[v]); });
-    FK_EACH_VECTOR(v) remainder[v] *= inverse_total[v];
     propagate(ceil_div(sample_.live.count, kSumBlock), outlet, [&](const Range slots, int64_t) {
       for (int64_t i = slots.first; i < slots.end; ++i)
-        FK_EACH_VECTOR(v) grads[i][v] = weights[i][v] * (grads[i][v] - average[v] - remainder[v]);
+        FK_EACH_VECTOR(v) grads[i][v] = weights[i][v] * (grads[i][v] - average[v]);
       return grads + slots.first;
     });
   }
@@ -171,9 +158,9 @@ class Backward {
       multiply(own.count(), p_.channels, Tile::kWidth, values.from_row(own.first), columns,
                Tile::matrix(grads + own.first), false);
     });
-    Row one;
-    FK_EACH_VECTOR(v) one[v] = splat(1);
-    through_softmax(grads, one, outlet);
+    Row average;
+    tile_.sum_over_keys(average, [&](int64_t i, int v) { return weights[i][v] * grads[i][v]; });
+    through_exponential(grads, average, outlet);
   }
 
   template <bool kDropout>
@@ -188,7 +175,6 @@ class Backward {
       if (sample_.has_means()) means_.differentiate(grads, has_cell_grads_);
       has_cell_grads_ = true;
     }
-    softmax_.template find_remainders<kDropout>();
     softmax_.divide_by_totals(grads);
     const int64_t longest = ceil_div(sample_.live.count, cells.blocks);
     Row* const all = Tile::rows(score_grads_, p_.crew.size * longest);
@@ -225,7 +211,7 @@ class Backward {
   MaskedProducts masked_{p_, sample_};
   CellSoftmax<kVectors> softmax_{p_, sample_, tile_};
   Means<kVectors> means_{p_, sample_, tile_};
-  Scratch<float> keys_, centred_, key_grads_, value_grads_, cell_grads_, rows_, query_rows_;
+  Scratch<float> keys_, key_grads_, value_grads_, cell_grads_, rows_, query_rows_;
   Scratch<float> group_sums_;
   Scratch<Vec> grads_, score_grads_, query_grads_;
   bool has_value_grads_ = false, has_cell_grads_ = false;
@@ -236,7 +222,7 @@ class Backward {
 
 namespace fk::FK_ISA {
 
-void attend_backward(In grad, In query, In key, In value, In mask, In seed, In, In, In,
+void attend_backward(In grad, In query, In key, In value, In mask, In seed, In, In, In, In,
                      double scale, double dropout_p, bool mean, bool, bool, bool, Out query_grad,
                      Out key_grad, Out value_grad) {
   using namespace attention;

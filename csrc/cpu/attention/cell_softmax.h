@@ -26,8 +26,7 @@ class CellSoftmax {
       add_block<kDropout>(slots, to, to + p_.channels, adds);
     });
     for (int64_t c = 0; c < p_.channels; ++c) {
-      // A lone cell's score must get no gradient. Without dropout, centring sees to that.
-      alone[c] = !sample_.is_empty(c) && (is_faint(totals[c]) || (kDropout && cells.is_lone(c)));
+      alone[c] = !sample_.is_empty(c) && is_faint(totals[c]);
       if (alone[c]) {
         const Sums sums = sum_alone<kDropout>(c);
         FK_EACH_VECTOR(v) averages[c][v] = sums.top[v], totals[c][v] = sums.total[v];
@@ -41,18 +40,6 @@ class CellSoftmax {
   // After average(), turns the output's gradient [C] into what differentiate() takes.
   void divide_by_totals(Row* grads) const {
     for (int64_t c = 0; c < p_.channels; ++c) FK_EACH_VECTOR(v) grads[c][v] /= totals_[c][v];
-  }
-
-  // After average(), finds what rounding took from each average. Where one key has nearly all the
-  // weight, that is as large as the distance of its value from the average.
-  template <bool kDropout>
-  void find_remainders() {
-    remainders_ = Tile::rows(remainder_memory_, p_.channels);
-    sum_blocks(remainders_, p_.channels, [&](const Range& slots, Row* to, bool adds) {
-      if (!adds) std::memset(to, 0, p_.channels * sizeof(Row));
-      for_each_channel(
-          [&](int64_t c, auto weight) { add_remainder<kDropout>(slots.index, c, weight, to[c]); });
-    });
   }
 
   // Sets the gradient of one block's scores: over a key's cells, the sum of
@@ -154,31 +141,13 @@ class CellSoftmax {
   }
 
   template <bool kDropout, class Weight>
-  FK_INLINE void add_remainder(int64_t block, int64_t c, const Weight weight, Row& to) const {
-    const int32_t* const slots = cells.slots.data();
-    const float* const values = cells.values.data();
-    Row average, sum{};
-    FK_EACH_VECTOR(v) average[v] = averages_[c][v];
-    for (auto [i, end] = cells.run(block, c); i < end; ++i) {
-      const int64_t slot = slots[i];
-      const uint32_t key = kDropout ? tile_.dropout_key(sample_.live[slot], c) : 0;
-      FK_EACH_VECTOR(v) {
-        const Vec value = kept<kDropout>(key, v) ? splat(values[i]) : Vec{};
-        sum[v] += weight(slot, v) * (value - average[v]);
-      }
-    }
-    FK_EACH_VECTOR(v) to[v] += sum[v] / totals_[c][v];
-  }
-
-  template <bool kDropout, class Weight>
   FK_INLINE void differentiate_run(const Range& block, int64_t c, const Weight weight,
                                    const Row& grads, Row* __restrict score_grads,
                                    float* cell_grads) const {
     const int32_t* const slots = cells.slots.data();
     const float* const values = cells.values.data();
-    Row grad, average, remainder;
+    Row grad, average;
     FK_EACH_VECTOR(v) grad[v] = grads[v], average[v] = averages_[c][v];
-    FK_EACH_VECTOR(v) remainder[v] = remainders_[c][v];
     for (auto [i, end] = cells.run(block.index, c); i < end; ++i) {
       const int64_t slot = slots[i];
       const Vec value = splat(values[i]);
@@ -188,7 +157,7 @@ class CellSoftmax {
         const IntVec stays = kept<kDropout>(key, v);
         const Vec share = weight(slot, v) * grad[v];
         score_grads[slot - block.first][v] +=
-            share * ((stays ? value : Vec{}) - average[v] - remainder[v]);
+            share * ((stays ? value : Vec{}) - average[v]);
         value_grad += stays ? share : Vec{};
       }
       if (cell_grads) cell_grads[i] += reduce_sum(value_grad);
@@ -203,8 +172,8 @@ class CellSoftmax {
   const Problem& p_;
   const Sample& sample_;
   Tile& tile_;
-  Row *averages_ = nullptr, *totals_ = nullptr, *remainders_ = nullptr;  // [C]
-  Scratch<Vec> sum_memory_, remainder_memory_, peak_memory_;
+  Row *averages_ = nullptr, *totals_ = nullptr;  // [C]
+  Scratch<Vec> sum_memory_, peak_memory_;
   Scratch<float> group_sums_;
   Scratch<bool> alone_;  // whether the shared weights had all but vanished for a channel
 };

@@ -71,12 +71,6 @@ void Cells::list_blocks(const Range& own, Matrix strip) {
   }
 }
 
-bool Cells::is_lone(int64_t c) const {
-  int64_t count = 0;
-  for (int64_t block = 0; block < blocks; ++block) count += run(block, c).end - run(block, c).first;
-  return count == 1;
-}
-
 // strip [kLanes, the block's keys] = the channels from c on, with holes.
 FK_INLINE void Cells::transpose_strip(const Range& block, Matrix rows, int64_t c, Matrix strip) {
   const Vec centre = load(sample_.centres() + c);

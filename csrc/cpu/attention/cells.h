@@ -24,8 +24,6 @@ class Cells {
     return {start[0], start[1]};
   }
 
-  bool is_lone(int64_t c) const;
-
   // Above the place of any cell. After each member of the crew's cells comes a vector's gap.
   int64_t room() const { return sample_.observed + p_.crew.size * kLanes; }
 

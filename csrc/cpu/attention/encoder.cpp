@@ -96,7 +96,7 @@ void encode(In value, In times, In grid, In mask, In seed, In frequencies, In ph
                count_features, live);
   const Queries queries(query_features, query_weight, query_bias, key_weight, heads);
   attend(queries.folded, as_one_head(key_features), value, mask, seed, queries.scale(), dropout_p,
-         false, attended, {}, {}, {});
+         false, attended, {}, {}, {}, {});
   Linear(output_weight, batch * length).apply(attended, output_bias, out);
   if (!count_weight) return;
 
@@ -135,7 +135,7 @@ void encode_backward(In grad, In key_features, In query_features, In count_featu
     Linear(output_weight, batch * length)
         .differentiate(grad, attended, attended_grad, output_weight_grad, output_bias_grad);
     attend_backward(attended_grad, queries.folded, as_one_head(key_features), value, mask, seed, {},
-                    {}, {}, queries.scale(), dropout_p, false, true, true, for_value, folded_grad,
+                    {}, {}, {}, queries.scale(), dropout_p, false, true, true, for_value, folded_grad,
                     key_grad, value_grad);
   }
 

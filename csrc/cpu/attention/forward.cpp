@@ -80,7 +80,7 @@ class Forward {
 namespace fk::FK_ISA {
 
 void attend(In query, In key, In value, In mask, In seed, double scale, double dropout_p, bool mean,
-            Out out, Out, Out, Out) {
+            Out out, Out, Out, Out, Out) {
   using namespace attention;
   if (out.numel() == 0) return;
   Problem problem{query, key, value, mask, {seed, dropout_p}, float(scale), mean};

@@ -5,12 +5,12 @@
 
 namespace fk {
 
-// Only the GPU kernels use `packed`, `summary` and `stats`; here the backward pass recomputes.
+// Only the GPU kernels use the four buffers after `out`; here the backward pass recomputes.
 using Attend = void(In query, In key, In value, In mask, In seed, double scale, double dropout_p,
-                    bool mean, Out out, Out packed, Out summary, Out stats);
+                    bool mean, Out out, Out packed, Out summary, Out stats, Out peaks);
 // A gradient that is not needed has no elements.
 using AttendBackward = void(In grad, In query, In key, In value, In mask, In seed, In packed,
-                            In summary, In stats, double scale, double dropout_p, bool mean,
+                            In summary, In stats, In peaks, double scale, double dropout_p, bool mean,
                             bool for_query, bool for_key, bool for_value, Out query_grad,
                             Out key_grad, Out value_grad);
 using EmbedSeries = void(In times, In query_times, In frequencies, In phases, In value, In mask,

@@ -78,27 +78,6 @@ Matrix read_rows(const Slice& from, RowSet rows, Scratch<float>& scratch, Crew c
   return to;
 }
 
-Matrix without_offset(Matrix rows, int64_t count, int64_t columns, Scratch<float>& scratch) {
-  const int64_t width = padded(columns);
-  float* const offsets = scratch.reserve((count + 1) * width);
-  IntVec found{};
-  for (int64_t j = 0; j < width; j += kLanes) {
-    Vec low = splat(kInfinity), high = -low;
-    for (int64_t i = 0; i < count && (i % 8 || any((low > 0.f) | (high < 0.f))); ++i) {
-      low = min(load(rows.row(i) + j), low);
-      high = max(load(rows.row(i) + j), high);
-    }
-    store(offsets + j, nearest_to_zero(low, high));
-    found |= nearest_to_zero(low, high) != 0.f;
-  }
-  if (!any(found)) return rows;
-  const Matrix moved{offsets + width, width};
-  for (int64_t i = 0; i < count; ++i)
-    for (int64_t j = 0; j < width; j += kLanes)
-      store(moved.row(i) + j, load(rows.row(i) + j) - load(offsets + j));
-  return moved;
-}
-
 void write_rows(Matrix from, float scale, RowSet rows, const Slice& to, bool add, Crew crew) {
   crew.share(rows.count, [&](const Range& own) { write_part(from, scale, rows, own, to, add); });
 }

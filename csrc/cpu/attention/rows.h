@@ -17,15 +17,6 @@ struct RowSet {
 // These rows, padded with zeros to whole vectors: in place where that can be, else in `scratch`.
 Matrix read_rows(const Slice& from, RowSet rows, Scratch<float>& scratch, Crew crew = {});
 
-// In each lane, the number from `low` to `high` that is nearest to 0, or 0 if there is none.
-FK_INLINE Vec nearest_to_zero(Vec low, Vec high) {
-  return low > high ? Vec{} : low > 0.f ? low : min(high, Vec{});
-}
-
-// The rows less an offset that they all share: in each column, the element nearest to 0 if all have
-// one sign. Usually there is none, and they stay in place.
-Matrix without_offset(Matrix rows, int64_t count, int64_t columns, Scratch<float>& scratch);
-
 // Row i of `from`, times `scale`, goes to row rows[i] of `to`, whose columns are dense. The other
 // rows become 0. With `add`, it is added instead and the other rows stay.
 void write_rows(Matrix from, float scale, RowSet rows, const Slice& to, bool add = false,

@@ -83,6 +83,11 @@ Matrix Sample::values(int64_t first, int64_t count, int64_t member, Crew readers
   return held.rows.from_row(first - held.first);
 }
 
+// In each lane, the number from `low` to `high` that is nearest to 0, or 0 if there is none.
+static FK_INLINE Vec nearest_to_zero(Vec low, Vec high) {
+  return low > high ? Vec{} : low > 0.f ? low : min(high, Vec{});
+}
+
 const float* Sample::centres() {
   if (!has_centres_) find_centres();
   return centres_.data();

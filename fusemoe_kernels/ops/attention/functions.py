@@ -16,6 +16,7 @@ from fusemoe_kernels.runtime.checks import (
     check_same,
     check_same_device,
     check_tensor,
+    to_python,
 )
 from fusemoe_kernels.runtime.dropout import draw_seed
 from fusemoe_kernels.runtime.plain import once_per_signature
@@ -49,6 +50,7 @@ def mtand_attention(
     Returns:
         [B, Lq, H, C]. Nothing of size Lq x Lk is kept for the backward pass.
     """
+    scale, dropout_p = to_python(scale), to_python(dropout_p)
     _check_attention(query, key, value, mask, scale, dropout_p, empty)
     dtype = autocast_dtype(value)
     needs_cast = not (query.dtype == key.dtype == value.dtype == dtype)

@@ -22,14 +22,14 @@ def attend(
     scale: float,
     dropout_p: float,
     mean: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The output [B, Lq, H, C], and for Triton the buffers that layout.py describes."""
     batch, _, channels = value.shape
     _, heads, queries, _ = query.shape
     out = value.new_empty(batch, queries, heads, channels)
     if backend == "triton":
         return out, *empty_buffers(query, value, mask, seed)
-    return out, value.new_empty(0), value.new_empty(0), value.new_empty(0)
+    return out, value.new_empty(0), value.new_empty(0), value.new_empty(0), value.new_empty(0)
 
 
 @kernel_op(ATTENTION, strided=_STRIDED)
@@ -44,6 +44,7 @@ def attend_backward(
     packed: Tensor,
     summary: Tensor,
     stats: Tensor,
+    peaks: Tensor,
     scale: float,
     dropout_p: float,
     mean: bool,

@@ -4,13 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusemoe_kernels.ops.attention.gpu.pack import CHANNELS, live_steps, observed_tile
+from fusemoe_kernels.ops.attention.gpu.masks import mask_kind, observed
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
 from fusemoe_kernels.runtime.triton_math import store
 from fusemoe_kernels.runtime.triton_parts import add_parts
 
 ROWS = tl.constexpr(64)  # times in one program
-WAVES = tl.constexpr(16)  # features in one step
+FEATURES = tl.constexpr(16)  # in one step
+CHANNELS = tl.constexpr(16)  # in one step
 
 
 def embed_series(
@@ -33,10 +34,9 @@ def embed_series(
         _row_tiles(times, query_times) + strips,
         *(times, query_times, frequencies, phases, mask),
         *(key_features, query_features, count_features if counts else None, live),
-        *(times.numel(), query_times.numel(), keys),
+        *(times.numel(), query_times.numel(), keys, channels),
         E=len(phases),
-        C=channels,
-        MASK=0 if mask is None else mask.shape[2],
+        MASK=mask_kind(mask),
     )
 
 
@@ -65,7 +65,7 @@ def _row_tiles(times: Tensor, query_times: Tensor) -> int:
     return ceil_div(times.numel(), ROWS.value) + ceil_div(query_times.numel(), ROWS.value)
 
 
-@triton.jit(do_not_specialize=["key_rows", "query_rows", "keys"])
+@triton.jit(do_not_specialize=["key_rows", "query_rows", "keys", "channels"])
 def embed_kernel(
     times: tl.tensor,
     query_times: tl.tensor,
@@ -79,8 +79,8 @@ def embed_kernel(
     key_rows: tl.tensor,
     query_rows: tl.tensor,
     keys: tl.tensor,
+    channels: tl.tensor,
     E: tl.constexpr,
-    C: tl.constexpr,
     MASK: tl.constexpr,
 ) -> None:
     """The first programs take the keys' times, the next the queries', and the rest count."""
@@ -91,7 +91,7 @@ def embed_kernel(
     )
     if job < key_jobs:
         step = job * ROWS + tl.arange(0, ROWS)
-        alive = live_steps(mask, step, step < key_rows, C, MASK)
+        alive = _live_steps(mask, job * ROWS, key_rows - job * ROWS, channels, MASK)
         tl.store(live + step, alive, step < key_rows)
         _embed(times, step, step < key_rows, alive, frequencies, phases, key_features, E)
     elif job < key_jobs + query_jobs:
@@ -99,16 +99,35 @@ def embed_kernel(
         asked = row < query_rows
         _embed(query_times, row, asked, asked, frequencies, phases, query_features, E)
     elif count_features is not None:
-        STRIPS: tl.constexpr = (C + CHANNELS - 1) // CHANNELS
-        strip = job - key_jobs - query_jobs
-        b, c = strip // STRIPS, strip % STRIPS * CHANNELS + tl.arange(0, CHANNELS)
+        strip, strips = job - key_jobs - query_jobs, tl.cdiv(channels, CHANNELS)
+        b, c = strip // strips, strip % strips * CHANNELS + tl.arange(0, CHANNELS)
         seen = tl.zeros([128, CHANNELS], tl.float32)
         for first in range(0, keys, 128):
-            j = first + tl.arange(0, 128)
-            seen += observed_tile(mask, b * keys + j, j < keys, c, C, MASK).to(tl.float32)
-        count = tl.sum(seen, 0)
-        store(count_features + b * 2 * C + c, tl.minimum(count, 1.0), c < C)
-        store(count_features + b * 2 * C + C + c, tl.log(1 + count), c < C)
+            cells = observed(
+                mask, b * keys + first, tl.arange(0, 128), keys - first, c, channels, MASK
+            )
+            seen += cells.to(tl.float32)
+        count, to = tl.sum(seen, 0), count_features + b * 2 * channels + c
+        store(to, tl.minimum(count, 1.0), c < channels)
+        store(to + channels, tl.log(1 + count), c < channels)
+
+
+@triton.jit
+def _live_steps(
+    mask: tl.tensor,
+    first_step: tl.tensor,
+    count: tl.tensor,
+    channels: tl.tensor,
+    MASK: tl.constexpr,
+) -> tl.tensor:
+    """Which of the next ROWS steps observe some channel."""
+    seen = tl.zeros([ROWS, CHANNELS], tl.int32)
+    for first in range(0, channels if MASK == "cells" else 1, CHANNELS):
+        c = first + tl.arange(0, CHANNELS)
+        seen |= observed(mask, first_step, tl.arange(0, ROWS), count, c, channels, MASK).to(
+            tl.int32
+        )
+    return tl.max(seen, 1) > 0
 
 
 @triton.jit
@@ -131,8 +150,8 @@ def _embed(
     E: tl.constexpr,
 ) -> None:
     time = tl.load(times + row, alive, 0.0)
-    for first in range(0, E, WAVES):
-        e = first + tl.arange(0, WAVES)
+    for first in range(0, E, FEATURES):
+        e = first + tl.arange(0, FEATURES)
         angles = _angles(time, frequencies, phases, e, E)
         found = tl.where(alive[:, None], tl.where((e == 0)[None, :], angles, tl.sin(angles)), 0.0)
         store(features + row[:, None] * E + e[None, :], found, inside[:, None] & (e < E)[None, :])
@@ -176,8 +195,8 @@ def _differentiate(
     E: tl.constexpr,
 ) -> None:
     time = tl.load(times + row, alive, 0.0)
-    for first in range(0, E, WAVES):
-        e = first + tl.arange(0, WAVES)
+    for first in range(0, E, FEATURES):
+        e = first + tl.arange(0, FEATURES)
         slope = tl.where((e == 0)[None, :], 1.0, tl.cos(_angles(time, frequencies, phases, e, E)))
         found = tl.load(
             grad + row[:, None] * E + e[None, :], alive[:, None] & (e < E)[None, :], 0.0

@@ -1,141 +1,109 @@
-"""The attention operators of kernels.py on Triton: tiles, grids and scratch memory."""
+"""The attention operators of kernels.py on Triton: which kernels run, their grids and scratch.
 
-from typing import Any, NamedTuple
+Under dropout the cell kernels do everything. Otherwise the tensor-core kernels run first. If the
+mask has channels, the cell kernels then take those that were flagged as faint, and their other
+programs leave at once. So the host never has to know what the data held.
+"""
 
-import torch
+from typing import Any
+
 import triton
+import triton.language as tl
 from torch import Tensor
 
+from fusemoe_kernels.ops.attention.gpu import means
+from fusemoe_kernels.ops.attention.gpu.cell_backward import cell_backward_kernel
+from fusemoe_kernels.ops.attention.gpu.cell_forward import cell_forward_kernel
 from fusemoe_kernels.ops.attention.gpu.embedding import embed_series, embed_series_backward
-from fusemoe_kernels.ops.attention.gpu.forward import forward_kernel
-from fusemoe_kernels.ops.attention.gpu.key_grad import key_grad_kernel
-from fusemoe_kernels.ops.attention.gpu.pack import CHANNELS, pack_kernel
-from fusemoe_kernels.ops.attention.gpu.query_grad import query_grad_kernel
-from fusemoe_kernels.ops.attention.gpu.value_grad import value_grad_kernel
-from fusemoe_kernels.ops.attention.layout import SEGMENT, padded
+from fusemoe_kernels.ops.attention.gpu.masks import mask_kind
+from fusemoe_kernels.ops.attention.gpu.pack import pack_kernel
+from fusemoe_kernels.ops.attention.gpu.parts import ELEMENTS, sum_parts_kernel
+from fusemoe_kernels.ops.attention.gpu.tensor_backward import tensor_backward_kernel
+from fusemoe_kernels.ops.attention.gpu.tensor_forward import tensor_forward_kernel
+from fusemoe_kernels.ops.attention.gpu.tiles import Tile, choose_tiles, length_class, split_work
+from fusemoe_kernels.ops.attention.layout import CHUNK, piece_count
 from fusemoe_kernels.runtime.dropout import keep_scale, keep_threshold
-from fusemoe_kernels.runtime.triton_launch import (
-    card,
-    ceil_div,
-    float32_precision,
-    launch,
-    tile_size,
-)
+from fusemoe_kernels.runtime.triton_launch import card, ceil_div, launch, tile_size
 from fusemoe_kernels.runtime.triton_parts import add_parts
 
 __all__ = ["attend", "attend_backward", "embed_series", "embed_series_backward"]
 
-
-class Tile(NamedTuple):
-    queries: int
-    keys: int
-    stages: int
-
-
-class Tiles(NamedTuple):
-    forward: Tile
-    query_grad: Tile
-    key_grad: Tile
-    value_grad: Tile
-
-
-# All on four warps. float16 multiplies in tf32, and so takes the tiles of float32.
-_BFLOAT16_TILES = Tiles(Tile(64, 64, 2), Tile(64, 32, 2), Tile(32, 64, 2), Tile(32, 64, 2))
-_FLOAT32_TILES = Tiles(Tile(32, 32, 2), Tile(32, 32, 1), Tile(32, 32, 1), Tile(32, 32, 1))
-# For sm_90, whose products of 64 rows need no registers for operands.
-_SMALL_HEAD_TILES = _FLOAT32_TILES._replace(query_grad=Tile(64, 32, 1), key_grad=Tile(32, 64, 1))
-_WIDEST = 128  # of head dimensions and of channels
-_ROOMY_BYTES = 160 * 1024  # cards with less shared memory take half as many channels
-# Under dropout a program takes its channels one by one, so few of them make for more programs.
-_DROPOUT_CHANNELS = 4
+SMALL_OUTPUT = 1024  # numbers for each sample
 
 
 class _Call:
-    """The arguments that the forward kernel and the three backward kernels share."""
+    """The sizes of one call, and the arguments that its kernels share."""
 
     def __init__(
         self,
         query: Tensor,
         key: Tensor,
         value: Tensor,
+        mask: Tensor | None,
         seed: Tensor | None,
-        buffers: tuple[Tensor, Tensor, Tensor],
+        summary: Tensor,
+        stats: Tensor,
+        peaks: Tensor,
         scale: float,
         dropout_p: float,
     ) -> None:
         self.batch, self.keys, self.channels = value.shape
         _, self.heads, self.queries, self.head_dim = query.shape
-        self.tile_dimensions = tile_size(self.head_dim, 16, _WIDEST)
-        gpu = card(value.device)
-        roomy = gpu.shared_bytes >= _ROOMY_BYTES
-        self.tile_channels = tile_size(self.channels, 16, _WIDEST if roomy else _WIDEST // 2)
-        if seed is not None:
-            self.tile_channels = _DROPOUT_CHANNELS
-        self.channel_tiles = ceil_div(self.channels, self.tile_channels)
-        self.tiles = _BFLOAT16_TILES if value.dtype == torch.bfloat16 else _FLOAT32_TILES
-        small = self.tile_dimensions == 16 and self.tile_channels == 64
-        if small and value.dtype == torch.float32 and gpu.architecture == 90:
-            self.tiles = _SMALL_HEAD_TILES
+        self.card, self.mask, self.pieces = (
+            card(value.device),
+            mask_kind(mask),
+            piece_count(value.dtype),
+        )
+        self.on_tensor_cores, self.on_cells = seed is None, seed is not None or self.mask == "cells"
+        # Constant sizes save a third of the instructions. Small series, whose time is the host's,
+        # share one set of compiled kernels instead.
+        small = self.heads * self.queries * self.channels < SMALL_OUTPUT
+        self.length = "middling" if small else length_class(self.keys)
+        self.fixed = int if small else tl.constexpr
+        self.tiles = choose_tiles(
+            self.card,
+            self.pieces,
+            self.head_dim,
+            64 if small else self.channels,
+            seed is not None,
+            self.length,
+        )
 
         query, key = _with_dense_rows(query), _with_dense_rows(key)
         strides = (*_strides(query), *_strides(key))
         unit = 1 if self.head_dim % 8 or any(stride % 8 for stride in strides) else 8
-        self.arguments = (
-            *(query, key, seed, *buffers),
-            *[stride // unit for stride in strides],
-            *(self.queries, self.keys, scale, keep_threshold(dropout_p), keep_scale(dropout_p)),
+        self._arguments = (
+            *(query, key, stats, peaks, *[stride // unit for stride in strides]),
+            *(self.fixed(self.heads), self.queries, self.keys, self.fixed(self.channels), scale),
         )
-        self.constants = {
-            "H": self.heads,
+        self._constants = {
             "D": self.head_dim,
-            "C": self.channels,
-            "CP": padded(self.channels, seed),
-            "PACKED": buffers[0].shape[2],
             "UNIT": unit,
-            "PRECISION": float32_precision() if value.dtype == torch.float32 else "tf32",
-            "BD": self.tile_dimensions,
-            "BC": self.tile_channels,
+            "PIECES": self.pieces,
+            "BD": self.tiles.head_dim,
         }
+        dropout = keep_threshold(dropout_p), keep_scale(dropout_p)
+        self.cell_arguments = value, summary, seed, *value.stride(), *dropout
+        self.mean_arguments = (
+            stats,
+            seed,
+            *dropout,
+            self.heads,
+            self.queries,
+            self.keys,
+            self.channels,
+        )
 
     def launch(
         self, kernel: triton.JITFunction, tile: Tile, programs: int, *own: Any, **constants: Any
     ) -> None:
-        constants.update(self.constants, BQ=tile.queries, BK=tile.keys)
-        launch(kernel, programs, *own, *self.arguments, stages=tile.stages, **constants)
+        constants.update(self._constants, warps=tile.warps, stages=tile.stages)
+        launch(kernel, programs, *own, *self._arguments, **constants)
 
-    def head_grad(
-        self,
-        kernel: triton.JITFunction,
-        tile: Tile,
-        row_tiles: int,
-        out: Tensor,
-        *own: Any,
-        **constants: Any,
-    ) -> None:
-        """The gradient of the queries or the keys. A small call spreads its channels out too."""
-        pieces = max(ceil_div(self.head_dim, self.tile_dimensions), 1)
-        programs = self.batch * self.heads * row_tiles * pieces
-        span = ceil_div(self.channel_tiles, ceil_div(4 * card(out.device).processors, programs))
-        splits = ceil_div(self.channel_tiles, span)
-        parts, strides = None, [0, 0]
-        if out.numel():
-            count = splits * self.batch // out.shape[0]
-            parts = out if count == 1 else out.new_empty(count, out.numel(), dtype=torch.float32)
-            strides = [stride // self.head_dim for stride in out.stride()[1:3]]
-        self.launch(
-            kernel,
-            tile,
-            programs * splits,
-            parts,
-            *strides,
-            self.batch,
-            splits,
-            span,
-            *own,
-            **constants,
-        )
-        if parts is not None and parts is not out:
-            add_parts(parts, out)
+    def output_tiles(self, queries: int, channels: int) -> int:
+        """How many tiles of this size the output has."""
+        per_head = ceil_div(self.queries, queries) * ceil_div(self.channels, channels)
+        return self.batch * self.heads * per_head
 
 
 def attend(
@@ -151,24 +119,43 @@ def attend(
     packed: Tensor,
     summary: Tensor,
     stats: Tensor,
+    peaks: Tensor,
 ) -> None:
-    if out.numel() == 0:
+    if out.numel() == 0 or value.numel() == 0:
+        out.zero_()
         return
-    call = _Call(query, key, value, seed, (packed, summary, stats), scale, dropout_p)
+    call = _Call(query, key, value, mask, seed, summary, stats, peaks, scale, dropout_p)
+    strips = 1 if call.mask == "cells" else ceil_div(call.channels, CHUNK)
     launch(
         pack_kernel,
-        call.batch * (ceil_div(call.channels, CHANNELS.value) + ceil_div(call.keys, SEGMENT)),
-        *(value, mask, packed, summary, *value.stride(), call.keys),
-        C=call.channels,
-        CP=call.constants["CP"],
-        PACKED=packed.shape[2],
-        MASK=0 if mask is None else mask.shape[2],
-        MEAN=mean,
-        DROPOUT=seed is not None,
+        call.batch * ceil_div(call.keys, CHUNK) * strips,
+        *(value, mask, packed if call.on_tensor_cores else None, summary, *value.stride()),
+        *(call.keys, call.fixed(call.channels)),
+        MASK=call.mask,
+        PIECES=call.pieces,
     )
-    tile = call.tiles.forward
-    tiles = ceil_div(call.queries, tile.queries) * call.channel_tiles
-    call.launch(forward_kernel, tile, call.batch * call.heads * tiles, out, MEAN=mean)
+    if call.on_tensor_cores:
+        tile = call.tiles.tensor_forward
+        programs = call.output_tiles(tile.queries, tile.channels)
+        own: tuple[Any, ...] = out, packed, summary
+        call.launch(
+            tensor_forward_kernel,
+            tile,
+            programs,
+            *own,
+            BK=tile.keys,
+            BC=tile.channels,
+            PER_CHANNEL=call.on_cells,
+        )
+    if call.on_cells:
+        tile = call.tiles.cell_forward
+        programs = call.output_tiles(tile.queries, tile.channels)
+        sizes = {"BQ": tile.queries, "BC": tile.channels}
+        call.launch(cell_forward_kernel, tile, programs, out, *call.cell_arguments, **sizes)
+    if mean and mask is not None:
+        programs = call.output_tiles(means.BQ.value, means.BC.value)
+        own = out, value, *value.stride(), *call.mean_arguments
+        launch(means.mean_forward_kernel, programs, *own, PER_CHANNEL=call.on_cells)
 
 
 def attend_backward(
@@ -181,6 +168,7 @@ def attend_backward(
     packed: Tensor,
     summary: Tensor,
     stats: Tensor,
+    peaks: Tensor,
     scale: float,
     dropout_p: float,
     mean: bool,
@@ -195,29 +183,85 @@ def attend_backward(
         for out in (query_grad, key_grad, value_grad):
             out.zero_()
         return
-    call = _Call(query, key, value, seed, (packed, summary, stats), scale, dropout_p)
-    width, half = packed.shape[2], padded(call.channels, seed)
-    if width > half and value.dtype != torch.float32:
-        width += half  # the mask's half comes in two pieces
-    rows = call.batch * call.heads * call.queries
-    sums_grad = packed.new_empty(rows, width) if seed is None else None
-    notes = stats.new_empty(rows * call.channel_tiles * (3 + call.tile_channels))
-    own = (grad, sums_grad, notes)
+    call = _Call(query, key, value, mask, seed, summary, stats, peaks, scale, dropout_p)
+    lead = call.tiles.tensor_backward if call.on_tensor_cores else call.tiles.cell_backward
+    heads, channel_tiles = call.batch * call.heads, ceil_div(call.channels, lead.channels)
+    unsplit = heads * channel_tiles * max(ceil_div(call.head_dim, call.tiles.head_dim), 1)
+    query_tiles, key_tiles = ceil_div(call.queries, lead.queries), ceil_div(call.keys, lead.keys)
+    query_splits, key_splits = split_work(unsplit, query_tiles, key_tiles, call.tiles.programs)
+    programs = unsplit * query_splits * key_splits
 
-    if query_grad.numel() or key_grad.numel() or seed is None:
-        tile = call.tiles.query_grad
-        query_tiles, scores = ceil_div(call.queries, tile.queries), for_query or for_key
-        call.head_grad(
-            query_grad_kernel, tile, query_tiles, query_grad, *own, SUMS=width, SCORES=scores
+    query_parts = peaks.new_empty(key_splits * channel_tiles, heads, call.queries, call.head_dim)
+    key_parts = peaks.new_empty(query_splits * channel_tiles, heads, call.keys, call.head_dim)
+    value_parts = peaks.new_zeros(query_splits * call.heads, value.numel()) if for_value else None
+    parts = grad, query_parts, key_parts, value_parts, call.batch, query_splits, key_splits
+    if call.on_tensor_cores:
+        sizes = {
+            "BQ": lead.queries,
+            "BK": lead.keys,
+            "BC": lead.channels,
+            "PER_CHANNEL": call.on_cells,
+        }
+        call.launch(tensor_backward_kernel, lead, programs, packed, summary, *parts, **sizes)
+    if call.on_cells:
+        tile = call.tiles.cell_backward
+        words, rows = ceil_div(call.channels, CHUNK), ceil_div(call.queries, tile.queries)
+        sum_grads = peaks.new_empty(heads, rows * tile.queries, words, 3, CHUNK)
+        own = sum_grads, ceil_div(lead.channels, CHUNK), *call.cell_arguments, *parts
+        call.launch(
+            cell_backward_kernel,
+            tile,
+            programs,
+            *own,
+            BQ=tile.queries,
+            BK=tile.keys,
+            WALKERS=tile.walkers,
         )
-    if key_grad.numel():
-        tile = call.tiles.key_grad
-        key_tiles = ceil_div(call.keys, tile.keys)
-        call.head_grad(key_grad_kernel, tile, key_tiles, key_grad, *own, SUMS=width)
-    if value_grad.numel():
-        tile = call.tiles.value_grad
-        programs = call.batch * ceil_div(call.keys, tile.keys) * call.channel_tiles
-        call.launch(value_grad_kernel, tile, programs, value_grad, *own, SUMS=width, MEAN=mean)
+
+    _sum_parts(call, query_parts, key_parts, query_grad, key_grad, summary)
+    if value_parts is not None:
+        add_parts(value_parts, value_grad)
+        if mean and mask is not None:
+            tiles = ceil_div(call.keys, means.BK.value) * ceil_div(call.channels, means.BC.value)
+            own = grad, value_grad, *call.mean_arguments
+            launch(means.mean_backward_kernel, call.batch * tiles, *own, PER_CHANNEL=call.on_cells)
+
+
+def _sum_parts(
+    call: _Call,
+    query_parts: Tensor,
+    key_parts: Tensor,
+    query_grad: Tensor,
+    key_grad: Tensor,
+    summary: Tensor,
+) -> None:
+    """Both gradients in one launch. One that is not wanted has no elements, and so no programs."""
+    strides, terms, programs, shared, rows = [], [], [], [], []
+    columns = tile_size(call.head_dim, 4, 64)
+    for parts, grad in ((query_parts, query_grad), (key_parts, key_grad)):
+        count, _, length, head_dim = parts.shape
+        samples = grad.shape[0] if grad.numel() else 0
+        shared.append(samples == 1)
+        many_terms = samples == 1 or call.length == "short"
+        rows.append((64 if many_terms else ELEMENTS.value) // columns)
+        strides += [stride // head_dim for stride in grad.stride()[1:3]] if samples else [0, 0]
+        terms.append(count * call.batch if samples == 1 else count)
+        programs.append(
+            samples * call.heads * ceil_div(length, rows[-1]) * ceil_div(head_dim, columns)
+        )
+    launch(
+        sum_parts_kernel,
+        sum(programs),
+        *(query_parts, key_parts, query_grad, key_grad, summary, *strides, *terms, programs[0]),
+        *(call.batch, call.heads, call.queries, call.keys, call.channels),
+        D=call.head_dim,
+        SHARED_QUERY=shared[0],
+        SHARED_KEY=shared[1],
+        QUERY_ROWS=rows[0],
+        KEY_ROWS=rows[1],
+        BD=columns,
+        warps=2,
+    )
 
 
 def _with_dense_rows(heads: Tensor) -> Tensor:
