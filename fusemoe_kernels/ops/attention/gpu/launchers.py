@@ -46,6 +46,7 @@ class _Call:
         peaks: Tensor,
         scale: float,
         dropout_p: float,
+        for_value: bool = False,
     ) -> None:
         self.batch, self.keys, self.channels = value.shape
         _, self.heads, self.queries, self.head_dim = query.shape
@@ -67,6 +68,7 @@ class _Call:
             64 if small else self.channels,
             seed is not None,
             self.length,
+            for_value,
         )
 
         query, key = _with_dense_rows(query), _with_dense_rows(key)
@@ -183,7 +185,7 @@ def attend_backward(
         for out in (query_grad, key_grad, value_grad):
             out.zero_()
         return
-    call = _Call(query, key, value, mask, seed, summary, stats, peaks, scale, dropout_p)
+    call = _Call(query, key, value, mask, seed, summary, stats, peaks, scale, dropout_p, for_value)
     lead = call.tiles.tensor_backward if call.on_tensor_cores else call.tiles.cell_backward
     heads, channel_tiles = call.batch * call.heads, ceil_div(call.channels, lead.channels)
     unsplit = heads * channel_tiles * max(ceil_div(call.head_dim, call.tiles.head_dim), 1)

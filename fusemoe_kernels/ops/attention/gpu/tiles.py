@@ -35,7 +35,13 @@ def length_class(keys: int) -> str:
 
 @functools.cache
 def choose_tiles(
-    card: Card, pieces: int, head_dim: int, channels: int, dropout: bool, length: str
+    card: Card,
+    pieces: int,
+    head_dim: int,
+    channels: int,
+    dropout: bool,
+    length: str,
+    for_value: bool,
 ) -> Tiles:
     """`pieces` is layout.piece_count of the inputs' dtype."""
     # Other cards hold all factors in registers, and have less shared memory.
@@ -48,7 +54,9 @@ def choose_tiles(
     stages = 2 if length == "long" and row <= 128 else 1
     keys = 16 if length == "short" else 64 if stages == 2 or (roomy and row > 128) else 32
     forward = Tile(QUERY_GROUP, keys, tile_channels, stages=stages)
-    if roomy:
+    if roomy and row > 512 and for_value:
+        backward = Tile(32, 32, tile_channels)
+    elif roomy:
         keys = 16 if row > 512 or length == "short" else 32 if row > 256 else 64
         backward = Tile(64, keys, tile_channels, stages=stages)
     else:
