@@ -20,7 +20,13 @@ from fusemoe_kernels.ops.attention.gpu.pack import pack_kernel
 from fusemoe_kernels.ops.attention.gpu.parts import ELEMENTS, sum_parts_kernel
 from fusemoe_kernels.ops.attention.gpu.tensor_backward import tensor_backward_kernel
 from fusemoe_kernels.ops.attention.gpu.tensor_forward import tensor_forward_kernel
-from fusemoe_kernels.ops.attention.gpu.tiles import Tile, choose_tiles, length_class, split_work
+from fusemoe_kernels.ops.attention.gpu.tiles import (
+    FEW_LONG_WALKS,
+    Tile,
+    choose_tiles,
+    length_class,
+    split_work,
+)
 from fusemoe_kernels.ops.attention.layout import CHUNK, piece_count
 from fusemoe_kernels.runtime.dropout import keep_scale, keep_threshold
 from fusemoe_kernels.runtime.triton_launch import card, ceil_div, launch, tile_size
@@ -151,11 +157,15 @@ def attend(
         )
     if call.on_cells:
         tile = call.tiles.cell_forward
+        if call.length == "long" and call.output_tiles(16, 32) < 4 * call.card.processors:
+            tile = FEW_LONG_WALKS
         programs = call.output_tiles(tile.queries, tile.channels)
         sizes = {"BQ": tile.queries, "BC": tile.channels}
         call.launch(cell_forward_kernel, tile, programs, out, *call.cell_arguments, **sizes)
     if mean and mask is not None:
-        programs = call.output_tiles(means.BQ.value, means.BC.value)
+        programs = call.batch * ceil_div(call.channels, means.BC.value)
+        if seed is not None:
+            programs *= call.heads * ceil_div(call.queries, means.BQ.value)
         own = out, value, *value.stride(), *call.mean_arguments
         launch(means.mean_forward_kernel, programs, *own, PER_CHANNEL=call.on_cells)
 

@@ -40,11 +40,15 @@ def mean_forward_kernel(
     channels: tl.tensor,
     PER_CHANNEL: tl.constexpr,
 ) -> None:
-    """One program takes BQ of one head's queries, and BC channels."""
+    """One program takes BC of a sample's channels, for all its heads and queries.
+
+    Under dropout each query has its own mean, and a program takes only BQ queries of one head.
+    """
+    query_tiles = tl.cdiv(queries, BQ)
+    tiles = heads * query_tiles if seed is None else 1
     rest, channel_tile = unravel(tl.program_id(0), tl.cdiv(channels, BC))
-    head, query_tile = unravel(rest, tl.cdiv(queries, BQ))
-    b, h = unravel(head, heads)
-    c, i = channel_tile * BC + tl.arange(0, BC), query_tile * BQ + tl.arange(0, BQ)
+    head, query_tile = unravel(rest * tiles, query_tiles)
+    b, c = head // heads, channel_tile * BC + tl.arange(0, BC)
     empty = _is_empty(stats, head, c, queries, channels, PER_CHANNEL)
     if tl.max(empty.to(tl.int32)) == 0:
         return
@@ -63,11 +67,14 @@ def mean_forward_kernel(
             for step in tl.range(first, end, num_stages=1):
                 column = tl.load(rows_at(columns, step, value_row, 1), empty, 0.0).to(tl.float32)
                 cell = (head.to(tl.int64) * keys + step) * channels + c
+                i = query_tile * BQ + tl.arange(0, BQ)
                 part += undropped(column[:, None], seed, cell[:, None], i[None, :], threshold)
             total += part
     mean = (tl.sum(total, 1)[:, None] if seed is None else total) * (kept_scale / keys)
-    to = output_rows(out, b, h, i, heads, queries, channels)[None, :] + c[:, None]
-    store(to, mean, empty[:, None] & (i < queries)[None, :])
+    for tile in tl.range(rest * tiles, (rest + 1) * tiles, num_stages=1):
+        own = tile % query_tiles * BQ + tl.arange(0, BQ)
+        to = output_rows(out, b, tile // query_tiles % heads, own, heads, queries, channels)
+        store(to[None, :] + c[:, None], mean, empty[:, None] & (own < queries)[None, :])
 
 
 @triton.jit(do_not_specialize=VARYING)

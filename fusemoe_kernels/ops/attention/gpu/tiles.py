@@ -28,6 +28,10 @@ class Tiles(NamedTuple):
     programs: int  # that the backward pass should have at least
 
 
+# For the cell kernel's forward on a small batch. With 4 queries in each warp, a step is shorter.
+FEW_LONG_WALKS = Tile(16, CHUNK, 32, warps=4)
+
+
 def length_class(keys: int) -> str:
     """Only so much of a length may choose tiles, since each choice costs a compile."""
     return "short" if keys <= 8 else "long" if keys > 512 else "middling"
