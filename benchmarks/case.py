@@ -28,6 +28,8 @@ class Case:
     flops: tuple[float, float] = (0, 0)
     traffic: tuple[float, float] = (0, 0)
     tolerance: float = 0  # where the rival is itself less exact than its dtype
+    # Checks our gradients against float64, where the rivals' are too rough or drawn otherwise.
+    verify: Callable[[], None] | None = None
     accumulate: bool = False  # add into .grad, as gradient accumulation does
 
 

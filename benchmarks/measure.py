@@ -115,11 +115,11 @@ def _resident(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def warm_up_and_check(ours, rivals, tolerance):
+def warm_up_and_check(ours, rivals, tolerance, gradients=True):
     """An exact rival must match our outputs, and the gradients of the leaves that we share."""
     outputs, grads = ours.warm_up()
     assert all(x.isfinite().all() for x in outputs)
-    by_leaf = dict(zip(ours.contender.leaves, grads, strict=False))
+    by_leaf = dict(zip(ours.contender.leaves, grads if gradients else (), strict=False))
     for rival in rivals:
         (their_outputs, their_grads), (name, _, leaves, exact) = rival.warm_up(), rival.contender
         pairs = list(zip(outputs, their_outputs, strict=True))

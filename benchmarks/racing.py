@@ -18,7 +18,10 @@ def prepare(entry, eager=False):
     case, backward = entry.build(entry.shape, entry.dtype, machine.DEVICE), entry.direction == BOTH
     chosen = [rival for rival in case.rivals if not (eager and rival.compiled)]
     runners = [Runner(c, backward, case.accumulate, machine.DEVICE) for c in (case.ours, *chosen)]
-    warm_up_and_check(runners[0], runners[1:], max(AGREEMENT[entry.dtype], case.tolerance))
+    tolerance = max(AGREEMENT[entry.dtype], case.tolerance)
+    warm_up_and_check(runners[0], runners[1:], tolerance, gradients=case.verify is None)
+    if case.verify is not None:
+        case.verify()
     return case, runners
 
 

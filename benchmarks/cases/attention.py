@@ -7,7 +7,9 @@ from torch.nn.attention import SDPBackend
 import fusemoe_kernels as fk
 from benchmarks import baselines
 from benchmarks.case import Case, Contender, eager_and_compiled, size_of
+from fusemoe_kernels.accuracy import TOLERANCES, relative_error
 
+JUDGED = 2  # samples that are compared with float64
 MOST_STORED_SCORES = 5e8  # the published form keeps several tensors of this many elements
 
 
@@ -43,7 +45,34 @@ def attention_with_dropout(shape, dtype, device):
     rivals = eager_and_compiled(
         "published", _published_with_dropout, *inputs, leaves=leaves, exact=False
     )
-    return Case(ours, rivals, *_least_work(*inputs))
+
+    def verify():
+        """The reference drops the same weights, as far as it is given the same first samples."""
+        q, k = (x.detach().double().requires_grad_() for x in leaves)
+        first = k[:JUDGED], inputs[2][:JUDGED].double(), inputs[3][:JUDGED]
+        assert_accurate(
+            ours, lambda: fk.reference.mtand_attention(q, *first, dropout_p=0.1), (q, k)
+        )
+
+    return Case(ours, rivals, *_least_work(*inputs), verify=verify)
+
+
+def assert_accurate(ours, exact, exact_leaves, first_terms=None):
+    """Our whole call against `exact`, which gives its first JUDGED samples in float64.
+
+    `first_terms` is as in fusemoe_kernels.accuracy.compare.
+    """
+
+    def results(forward, leaves):
+        torch.manual_seed(0)
+        out = forward()[:JUDGED]
+        grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+        return out, *torch.autograd.grad(out, leaves, grad.to(out))
+
+    found, expected = results(ours.forward, ours.leaves), results(exact, exact_leaves)
+    terms = results(first_terms, exact_leaves) if first_terms else expected
+    errors = [relative_error(*each) for each in zip(found, expected, terms, strict=True)]
+    assert max(errors) <= TOLERANCES[found[0].dtype], errors
 
 
 def can_store_scores(shape):

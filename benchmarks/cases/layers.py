@@ -1,13 +1,15 @@
 """The layers and the whole model, beside the same weights on the baselines."""
 
+import copy
 import dataclasses
+import functools
 
 import torch
 
 import fusemoe_kernels as fk
 from benchmarks import baselines
 from benchmarks.case import Case, Contender, eager_and_compiled, leaf
-from benchmarks.cases.attention import can_store_scores, distrust_ratios
+from benchmarks.cases.attention import JUDGED, assert_accurate, can_store_scores, distrust_ratios
 from benchmarks.plain_layers import PlainAttention, PlainMoE, formulations, plain_model
 from fusemoe_kernels import demo
 
@@ -37,13 +39,24 @@ def time_attention(shape, dtype, device):
     if can_store_scores(shape):
         rivals.insert(0, Contender("published", lambda: published(*inputs), leaves))
     rivals = distrust_ratios(rivals, dtype)
-    return Case(
-        Contender("fused", lambda: layer(*inputs), leaves), rivals, tolerance=GRADIENT_NOISE[dtype]
-    )
+    ours = Contender("fused", lambda: layer(*inputs), leaves)
+
+    def verify():
+        wide = copy.deepcopy(layer).double()
+        first = values[:JUDGED].double(), inputs[1][:JUDGED].double(), mask[:JUDGED]
+        exact, first_terms = (
+            functools.partial(PlainAttention(wide, attend), *first)
+            for attend in (baselines.attention_two_matmuls, _with_constant_denominators)
+        )
+        assert_accurate(ours, exact, list(wide.parameters()), first_terms)
+
+    return Case(ours, rivals, verify=verify)
 
 
-# These layers' gradients are small differences of long sums, on either side.
-GRADIENT_NOISE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.3}
+def _with_constant_denominators(q, k, v, mask):
+    weights = (q @ k.mT * q.shape[-1] ** -0.5).exp()
+    bottom = weights.detach() @ mask[:, None].to(v.dtype)
+    return (weights @ v[:, None] / bottom.clamp_min(1e-30)).transpose(1, 2)
 
 
 def moe(shape, dtype, device):

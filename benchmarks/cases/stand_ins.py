@@ -7,7 +7,6 @@ import torch
 import fusemoe_kernels as fk
 from benchmarks import baselines
 from benchmarks.case import Case, Contender, leaf
-from benchmarks.cases.layers import GRADIENT_NOISE
 from benchmarks.originals import fusemoe, tutorial
 
 NOTES = {"notes": (8, 8, 48, 5, 8, 768, 0.8)}  # its mask is [B, Lk], and its values need gradients
@@ -23,6 +22,9 @@ STEPS = {
     for calls in (16, 1)
     for router in ("joint", "permod", "hierarchical")
 }
+
+# The originals' gradients are small differences of long sums, in their own dtype.
+GRADIENT_NOISE = {torch.float32: 2e-3, torch.float16: 0.05}
 
 
 def attention(shape, dtype, device, dropout=0.0):
