@@ -22,6 +22,7 @@ from fusemoe_kernels.compat.routers import (
     Noisy,
     Router,
     RouterList,
+    as_router,
     choose,
     supply_unsaved_routers,
 )
@@ -188,7 +189,7 @@ class MoE(_Mixture):
         self.disjoint_k = config.disjoint_top_k
         for name in ROUTER_WEIGHTS:
             zeros = [
-                nn.Parameter(torch.zeros(width, count)) for _ in range(1 if joint else modalities)
+                as_router(torch.zeros(width, count)) for _ in range(1 if joint else modalities)
             ]
             setattr(self, name, zeros[0] if joint else RouterList(zeros))
 

@@ -1,7 +1,7 @@
 """FuseMoE's noisy routers, several to a launch."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -20,13 +20,31 @@ ROUTER_WEIGHTS = ("w_gate", "w_noise")
 Noisy = Literal["all", "untrained", "none"]  # which routers add noise
 
 
+class _ZerosOnMeta(nn.Parameter):
+    """A router on the meta device, which is still 0 when it is given memory.
+
+    The original's checkpoints lack most routers. transformers' `from_pretrained` fills what a
+    checkpoint lacks with `empty_like`, and initialises only the modules that it knows.
+    """
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func = torch.zeros_like if func is torch.empty_like else func
+        return super().__torch_function__(func, types, args, kwargs or {})
+
+
+def as_router(zeros: Tensor) -> nn.Parameter:
+    """A new `w_gate` or `w_noise`."""
+    return _ZerosOnMeta(zeros) if zeros.is_meta else nn.Parameter(zeros)
+
+
 class Router(nn.Module):
     """The `w_gate` and `w_noise` [D, E] of one router of a hierarchical mixture."""
 
     def __init__(self, width: int, count: int) -> None:
         super().__init__()
-        self.w_gate = nn.Parameter(torch.zeros(width, count))
-        self.w_noise = nn.Parameter(torch.zeros(width, count))
+        self.w_gate = as_router(torch.zeros(width, count))
+        self.w_noise = as_router(torch.zeros(width, count))
 
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.w_gate)

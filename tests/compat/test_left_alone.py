@@ -79,7 +79,7 @@ EDITS = [
 ]
 
 
-@pytest.mark.parametrize("edit", slow_except(EDITS, *EDITS[::2]), ids=str)
+@pytest.mark.parametrize("edit", slow_except(EDITS, *EDITS[::3]), ids=str)
 def test_changed_maths(edit):
     kind, old, new = edit
     options = {"dropout": 0.1} if kind == "joint" else {}

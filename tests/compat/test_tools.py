@@ -186,10 +186,6 @@ def pretrained():
             self.moe = build(config.kind)
             self.post_init()
 
-        def _init_weights(self, module):  # for what a checkpoint lacks, as the guide says
-            if hasattr(module, "reset_parameters"):
-                module.reset_parameters()
-
     return lambda kind, build=make: Model(Config(kind=kind), build)
 
 
@@ -205,12 +201,23 @@ def test_save_pretrained_and_from_pretrained(kind, pretrained, tmp_path, launche
 
 
 @pytest.mark.parametrize("kind", ["permod", "hierarchical"])
-def test_from_pretrained_on_the_originals_checkpoint_gives_routers_of_0(kind, pretrained, tmp_path):
+@pytest.mark.parametrize("way", ["imported", "accelerated before", "accelerated after"])
+def test_from_pretrained_on_the_originals_checkpoint_gives_routers_of_0(
+    kind, way, pretrained, tmp_path
+):
+    def accelerated(kind):
+        layer = original(kind)
+        assert accelerate(layer).swapped
+        return layer
+
     source = pretrained(kind, original)
     source.save_pretrained(tmp_path)
-    loaded = type(source).from_pretrained(tmp_path)
+    build = {"imported": make, "accelerated before": accelerated}.get(way, original)
+    loaded = type(source).from_pretrained(tmp_path, build)
+    accelerate(loaded)
     routers = [x for key, x in loaded.named_parameters() if "w_" in key]
-    assert routers and not any(x.any() for x in routers)
+    assert routers and all(type(x) is nn.Parameter and not x.any() for x in routers)
+    assert seeded_call(loaded.moe, arguments(kind))[0].isfinite().all()
 
 
 @pytest.mark.parametrize(

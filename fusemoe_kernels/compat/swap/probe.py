@@ -84,6 +84,8 @@ def _isolated(device: torch.device) -> Iterator[None]:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         stack.enter_context(torch.autocast(device.type, enabled=False))
+        if torch.get_default_device().type != "cpu":  # as while a model is built on "meta"
+            stack.enter_context(device)
         stack.enter_context(torch.enable_grad())
         stack.enter_context(use_backend("reference"))
         stack.enter_context(warnings.catch_warnings())

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fusemoe_kernels.compat.experts import Blueprint, flat_list
-from fusemoe_kernels.compat.routers import RouterList
+from fusemoe_kernels.compat.routers import RouterList, as_router
 from fusemoe_kernels.compat.swap.optimizers import optimized_ids
 
 
@@ -36,9 +36,11 @@ def _registered(empty: Any, listed: list[Tensor] | None, like: Tensor) -> nn.Mod
 
     `.to()` never reached them, so they go where the layer's parameters are.
     """
-    if listed is None:
-        for weight in empty.to_empty(device=like.device).to(like.dtype).parameters():
-            nn.init.zeros_(weight)
+    # Loading a model that was built on the meta device leaves those in a list there, still 0.
+    if listed is None or all(weight.is_meta for weight in listed):
+        for part in empty.modules():
+            for name, weight in list(part.named_parameters(recurse=False)):
+                setattr(part, name, as_router(like.new_zeros(weight.shape)))
         return empty
     weights = [x if isinstance(x, nn.Parameter) else nn.Parameter(x.detach()) for x in listed]
     return RouterList(weights).to(like)
