@@ -1,13 +1,16 @@
 """The classes of fk.compat, beside modules written in the manner of the originals."""
 
 import copy
+import functools
 
 import torch
 
 import fusemoe_kernels as fk
 from benchmarks import baselines
 from benchmarks.case import Case, Contender, leaf
+from benchmarks.cases.attention import JUDGED, assert_accurate
 from benchmarks.originals import fusemoe, tutorial
+from fusemoe_kernels import compat
 
 NOTES = {"notes": (8, 8, 48, 5, 8, 768, 0.8)}  # its mask is [B, Lk], and its values need gradients
 ATTENTION = baselines.ATTENTION | NOTES
@@ -23,8 +26,8 @@ STEPS = {
     for router in ("joint", "permod", "hierarchical")
 }
 
-# The originals' gradients are small differences of long sums, in their own dtype.
-GRADIENT_NOISE = {torch.float32: 2e-3, torch.float16: 0.05}
+# The original mixtures' gradients are small differences of long sums. Their autocast is float16.
+GRADIENT_NOISE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.05}
 
 
 def attention(shape, dtype, device, dropout=0.0):
@@ -39,9 +42,20 @@ def attention(shape, dtype, device, dropout=0.0):
         mask, values = mask.any(2), leaf(batch, keys, channels, dtype=dtype, device=device)
         leaves.append(values)
     original = fusemoe.multiTimeAttention(channels, 128, heads * head_dim, heads).to(device, dtype)
-    return _case(
+    case = _case(
         original, lambda layer: layer(query, key, values, mask, dropout), leaves, dtype, not dropout
     )
+
+    def verify():
+        """In float64 the stand-in runs on the reference, which drops the same weights."""
+        wide = compat.fusemoe.multiTimeAttention(channels, 128, heads * head_dim, heads)
+        wide.to(device, torch.float64).load_state_dict(original.state_dict())
+        q, k, v = inputs = [x.detach().double().requires_grad_() for x in (query, key, values)]
+        exact = functools.partial(wide, q, k[:JUDGED], v[:JUDGED], mask[:JUDGED], dropout)
+        assert_accurate(case.ours._replace(leaves=leaves), exact, inputs[: len(leaves)])
+
+    case.tolerance, case.verify = 0, verify
+    return case
 
 
 def attention_with_dropout(shape, dtype, device):
