@@ -78,8 +78,7 @@ def compare(
 def _float32_products(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Where the user allows TF32 on a GPU, makes PyTorch take it for every product.
 
-    cuBLAS declines it for some sizes, so PyTorch's error would otherwise depend on the card. And
-    attention's reference writes a matrix product as a broadcast multiplication and a sum.
+    cuBLAS declines it for some sizes, so PyTorch's error would otherwise depend on the card.
     """
     allowed = torch.backends.cuda.matmul.fp32_precision == "tf32"
     if not allowed or explain_backend(EXPERTS, device)[0] != "triton":
@@ -92,8 +91,7 @@ def _float32_products(device: torch.device) -> contextlib.AbstractContextManager
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            spread = func is aten.mul.Tensor and _is_float(args[1]) and args[1].ndim > 2
-            if spread or func.overloadpacket in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
+            if func.overloadpacket in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
                 args = (*args[:-2], *map(_round_to_tf32, args[-2:]))
             return func(*args, **kwargs or {})
 

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 import fusemoe_kernels as fk
 from fusemoe_kernels.accuracy import TOLERANCES, Comparison, compare
+from fusemoe_kernels.ops.attention.embedding import embed_series
 from fusemoe_kernels.ops.attention.kernels import ATTENTION
 from fusemoe_kernels.ops.experts.kernels import EXPERTS
 from fusemoe_kernels.ops.gate.kernels import GATE
@@ -35,7 +36,7 @@ class Probe(NamedTuple):
     function: Callable[..., Any]
     inputs: dict[str, Any]
     # Where each case costs compiles, only these dtypes are taken by default. Between them, the
-    # cases still run every family in every dtype, and every kernel.
+    # cases still run every family in every dtype, and every kernel of a training step.
     quick: tuple[torch.dtype, ...] = tuple(TOLERANCES)
 
 
@@ -106,25 +107,31 @@ def worst(probe: Probe) -> Comparison:
 
 def probes(dtype: torch.dtype, device: torch.device) -> Iterator[Probe]:
     """The cases, with the same inputs on every call."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator()
 
     def normal(*shape: int, scale: float = 1.0) -> Tensor:
         return (scale * torch.randn(shape, generator=generator)).to(device, dtype).requires_grad_()
 
-    for cases in (_attention, _gate, _routing, _experts):
-        yield from cases(normal)
+    groups = [_attention, _embedding, _gate, _routing, _experts]
     # Elsewhere these are several operations, with roundings in between that no tolerance covers.
     for cases, family in ((_encoder, ATTENTION), (_tokens, TOKENS)):
         if explain_backend(family, device)[0] == "native":
-            yield from cases(normal)
+            groups.append(cases)
+    for cases in groups:
+        generator.manual_seed(0)  # so that a new case changes no other group's inputs
+        yield from cases(normal)
 
 
 def _attention(normal: Callable[..., Tensor]) -> Iterator[Probe]:
     inputs = {"query": normal(1, 2, 19, 8), "key": normal(3, 2, 45, 8), "value": normal(3, 45, 21)}
     inputs["mask"] = normal(3, 45, 21) > 1.5
-    yield Probe("mtand_attention", fk.mtand_attention, inputs)
-    yield Probe("mtand_attention, far-apart scores", fk.mtand_attention, inputs | {"scale": 8.0})
-    yield Probe("mtand_attention, dropout", fk.mtand_attention, inputs | {"dropout_p": 0.2})
+    for name, options, quick in [
+        ("", {}, (F32,)),
+        (", far-apart scores", {"scale": 8.0}, (F32,)),
+        (", dropout", {"dropout_p": 0.2}, (F16,)),
+        (", a mask of steps", {"mask": inputs["mask"][..., 0], "empty": "mean"}, ()),
+    ]:
+        yield Probe(f"mtand_attention{name}", fk.mtand_attention, inputs | options, quick)
     large = {
         "query": normal(1, 1, 70, 128),
         "key": normal(2, 1, 90, 128),
@@ -136,6 +143,13 @@ def _attention(normal: Callable[..., Tensor]) -> Iterator[Probe]:
         large | {"mask": normal(2, 90, 82) > 1},
         (F32, BF16),
     )
+
+
+def _embedding(normal: Callable[..., Tensor]) -> Iterator[Probe]:
+    times = {"times": normal(3, 45).detach().float(), "query_times": normal(1, 9).detach().float()}
+    waves = {"frequencies": normal(16).float(), "phases": normal(16).float(), "counts": True}
+    series = {"value": normal(3, 45, 5).detach(), "mask": normal(3, 45, 5) > 0.5}
+    yield Probe("time embedding", embed_series, times | waves | series, (F32,))
 
 
 def _encoder(normal: Callable[..., Tensor]) -> Iterator[Probe]:
@@ -158,14 +172,17 @@ def _gate(normal: Callable[..., Tensor]) -> Iterator[Probe]:
     quick = {"laplace": (F32, BF16), "laplace_l1": (F32,), "gaussian": (F16,), "softmax": (BF16,)}
     for kind, dtypes in quick.items():
         yield Probe(f"topk_gate, {kind}", fk.topk_gate, inputs | {"k": TOP_K, "kind": kind}, dtypes)
+    wide = {"x": normal(5, 2100, scale=0.1), "centroids": normal(40, 2100, scale=0.1), "k": TOP_K}
+    yield Probe("topk_gate, wide rows", fk.topk_gate, wide, ())
+
+    def balance(logits: Tensor) -> Tensor:
+        return fk.balance_loss(fk.topk_select(logits, TOP_K))
+
     logits = {"logits": normal(NUM_TOKENS, NUM_EXPERTS)}
     yield Probe("topk_select", fk.topk_select, logits | {"k": TOP_K}, (F32,))
-    yield Probe(
-        "balance_loss",
-        lambda logits: fk.balance_loss(fk.topk_select(logits, TOP_K)),
-        logits,
-        (F32,),
-    )
+    yield Probe("balance_loss", balance, logits, (F32,))
+    uneven = normal(1100, 64) + normal(64)
+    yield Probe("balance_loss, many tokens", balance, {"logits": uneven}, ())
 
 
 def _routing(normal: Callable[..., Tensor]) -> Iterator[Probe]:
@@ -192,6 +209,7 @@ def _experts(normal: Callable[..., Tensor]) -> Iterator[Probe]:
     for name, tokens, width, hidden, dropout_p, quick in [
         ("odd sizes, dropout", 200, WIDTH, 41, 0.2, (F32, F16)),
         ("few rows", 5, 264, 136, 0.0, (BF16,)),
+        ("long rows", 5, 2112, 24, 0.0, ()),
         ("narrow", 600, 128, 128, 0.0, (BF16,)),
         ("wide", 300, 264, 136, 0.0, (F32, BF16)),
     ]:
@@ -205,6 +223,11 @@ def _experts(normal: Callable[..., Tensor]) -> Iterator[Probe]:
         up = {"w1": stacked(hidden, width), "b1": stacked(hidden)}
         down = {"w2": stacked(width, hidden), "b2": stacked(width), "dropout_p": dropout_p}
         yield Probe(f"expert_ffn, {name}", fk.expert_ffn, routed | up | down, quick)
+
+    def ffn_of_lists(w1: Tensor, w2: Tensor, **others: Any) -> Tensor:
+        return fk.expert_ffn(w1=[w.clone() for w in w1], w2=[w.clone() for w in w2], **others)
+
+    yield Probe("expert_ffn, separate weights", ffn_of_lists, routed | up | down, ())
     linear = {"rows": normal(plan.num_rows, hidden), "weight": down["w2"], "bias": down["b2"]}
     yield Probe("grouped_linear", fk.grouped_linear, linear | {"plan": plan}, (BF16,))
 

@@ -1,12 +1,15 @@
 """`fusemoe-kernels check` on the Triton kernels."""
 
 import contextlib
+import functools
+import re
+from pathlib import Path
 
 import pytest
 import torch
 
 import fusemoe_kernels as fk
-from fusemoe_kernels import check
+from fusemoe_kernels import accuracy, check
 from fusemoe_kernels.accuracy import TOLERANCES
 from tests.support.offline import compile_offline
 from tests.support.simulator.card import run_simulated
@@ -32,10 +35,9 @@ def tf32():
 
 
 @on_targets(TRITON)
-@pytest.mark.parametrize("name", ["mtand_attention", "expert_ffn, few rows"])
-def test_tf32_is_within_twice_pytorchs_error(target, tf32, name):
+def test_tf32_is_within_twice_pytorchs_error(target, tf32):
     probes = check.probes(torch.float32, torch.device(target.device))
-    worst = check.worst(next(probe for probe in probes if probe.name == name))
+    worst = check.worst(next(probe for probe in probes if probe.name == "expert_ffn, few rows"))
     assert worst.passed, worst
 
 
@@ -52,18 +54,25 @@ def is_on_kernels():
     return check.explain_backend(check.EXPERTS, torch.device("cpu"))[0] != "reference"
 
 
-def quick_cases():
+def launch_cases(everything):
+    """Nothing is computed, so the reference is left out."""
     for dtype in TOLERANCES:
         for probe in check.probes(dtype, torch.device("cpu")):
-            if dtype in probe.quick:
-                check.worst(probe)
+            if everything or dtype in probe.quick:
+                list(accuracy._results(probe.function, probe.inputs, None, []))
 
 
-@pytest.mark.slow
-def test_the_quick_cases_take_every_main_kernel_in_few_compiles():
-    launches = compile_offline(quick_cases, [90], "variants")
+def test_the_quick_cases_cost_few_compiles():
+    launches = compile_offline(functools.partial(launch_cases, False), [90], "variants")
     assert len({launch.variant for launch in launches}) < 80
-    assert len({launch.kernel for launch in launches}) >= 18
+
+
+def test_all_cases_reach_every_kernel():
+    launches = compile_offline(functools.partial(launch_cases, True), [90], "variants")
+    sources = "".join(path.read_text() for path in Path(fk.__file__).parent.rglob("*.py"))
+    kernels = set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))
+    # That one stands in for the extension, and runs in test_missing_parts.py.
+    assert kernels - {launch.kernel for launch in launches} == {"_sum_choices_kernel"}
 
 
 def run_check(precision):

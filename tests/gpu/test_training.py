@@ -1,6 +1,7 @@
 """The recipe of `fusemoe-kernels train`, through the kernels as compiled for real cards."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from fusemoe_kernels.demo.fitting import shuffled_batches
 from fusemoe_kernels.demo.recipe import Recipe, build_model, with_magnitudes
 from fusemoe_kernels.demo.samples import Samples
 from fusemoe_kernels.demo.step import TrainingStep
+from tests.support.offline import compile_offline
 from tests.support.simulator.card import run_simulated
 
 pytest.importorskip("triton")
@@ -31,6 +33,17 @@ def train(data, recipe, steps, attention_dropout):
 
 def train_on_simulated_stays(attention_dropout):
     return train(simulated_cohort(96, 0).train, Recipe(batch_size=16), 6, attention_dropout)
+
+
+def first_step():
+    # No kernel runs, so the gate's indices are whatever their memory held.
+    with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
+        train(simulated_cohort(64, 0).train, Recipe(), 1, 0.0)
+
+
+def test_the_first_step_compiles_each_kernel_once():
+    launches = compile_offline(first_step, [90], "variants")
+    assert len({each.variant for each in launches}) == len({each.kernel for each in launches}) <= 17
 
 
 @pytest.mark.slow
