@@ -38,6 +38,7 @@ class Probe(NamedTuple):
     # Where each case costs compiles, only these dtypes are taken by default. Between them, the
     # cases still run every family in every dtype, and every kernel of a training step.
     quick: tuple[torch.dtype, ...] = tuple(TOLERANCES)
+    first_terms: Callable[..., Any] | None = None  # as `compare` takes it
 
 
 def run(device: str | None = None, everything: bool = False) -> int:
@@ -102,7 +103,8 @@ def _table_row(name: str, cells: list[str]) -> str:
 
 
 def worst(probe: Probe) -> Comparison:
-    return max(compare(probe.function, probe.inputs), key=lambda row: row.error / row.tolerance)
+    results = compare(probe.function, probe.inputs, probe.first_terms)
+    return max(results, key=lambda row: row.error / row.tolerance)
 
 
 def probes(dtype: torch.dtype, device: torch.device) -> Iterator[Probe]:
@@ -125,13 +127,12 @@ def probes(dtype: torch.dtype, device: torch.device) -> Iterator[Probe]:
 def _attention(normal: Callable[..., Tensor]) -> Iterator[Probe]:
     inputs = {"query": normal(1, 2, 19, 8), "key": normal(3, 2, 45, 8), "value": normal(3, 45, 21)}
     inputs["mask"] = normal(3, 45, 21) > 1.5
-    for name, options, quick in [
-        ("", {}, (F32,)),
-        (", far-apart scores", {"scale": 8.0}, (F32,)),
-        (", dropout", {"dropout_p": 0.2}, (F16,)),
-        (", a mask of steps", {"mask": inputs["mask"][..., 0], "empty": "mean"}, ()),
-    ]:
-        yield Probe(f"mtand_attention{name}", fk.mtand_attention, inputs | options, quick)
+    yield Probe("mtand_attention", fk.mtand_attention, inputs, (F32,))
+    yield Probe("mtand_attention, dropout", fk.mtand_attention, inputs | {"dropout_p": 0.2}, (F16,))
+    steps = {"mask": inputs["mask"][..., 0], "empty": "mean"}
+    yield Probe("mtand_attention, a mask of steps", fk.mtand_attention, inputs | steps, ())
+    apart = inputs | {"scale": 8.0}
+    yield Probe("mtand_attention, far-apart scores", fk.mtand_attention, apart, (F32,), _numerators)
     large = {
         "query": normal(1, 1, 70, 128),
         "key": normal(2, 1, 90, 128),
@@ -143,6 +144,14 @@ def _attention(normal: Callable[..., Tensor]) -> Iterator[Probe]:
         large | {"mask": normal(2, 90, 82) > 1},
         (F32, BF16),
     )
+
+
+def _numerators(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Attention whose softmax denominators are constants. Where one key leads, the terms cancel."""
+    scores = (query @ key.mT * scale)[..., None]  # [B, H, Lq, Lk, 1]
+    weights = torch.where(mask[:, None, None], scores.detach(), -torch.inf).softmax(3).nan_to_num()
+    weights = weights * (scores - scores.detach()).exp()
+    return (weights * value[:, None, None]).sum(3).transpose(1, 2)
 
 
 def _embedding(normal: Callable[..., Tensor]) -> Iterator[Probe]:
