@@ -12,6 +12,7 @@ import fusemoe_kernels as fk
 from fusemoe_kernels.accuracy import TOLERANCES, Comparison, compare
 from fusemoe_kernels.ops.attention.embedding import embed_series
 from fusemoe_kernels.ops.attention.kernels import ATTENTION
+from fusemoe_kernels.ops.attention.reference import observed_cells, score_scale
 from fusemoe_kernels.ops.experts.kernels import EXPERTS
 from fusemoe_kernels.ops.gate.kernels import GATE
 from fusemoe_kernels.ops.routing.kernels import ROUTING
@@ -132,7 +133,13 @@ def _attention(normal: Callable[..., Tensor]) -> Iterator[Probe]:
     steps = {"mask": inputs["mask"][..., 0], "empty": "mean"}
     yield Probe("mtand_attention, a mask of steps", fk.mtand_attention, inputs | steps, ())
     apart = inputs | {"scale": 8.0}
-    yield Probe("mtand_attention, far-apart scores", fk.mtand_attention, apart, (F32,), _numerators)
+    yield Probe(
+        "mtand_attention, far-apart scores",
+        fk.mtand_attention,
+        apart,
+        (F32,),
+        with_constant_denominators,
+    )
     large = {
         "query": normal(1, 1, 70, 128),
         "key": normal(2, 1, 90, 128),
@@ -146,12 +153,15 @@ def _attention(normal: Callable[..., Tensor]) -> Iterator[Probe]:
     )
 
 
-def _numerators(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """Attention whose softmax denominators are constants. Where one key leads, the terms cancel."""
-    scores = (query @ key.mT * scale)[..., None]  # [B, H, Lq, Lk, 1]
-    weights = torch.where(mask[:, None, None], scores.detach(), -torch.inf).softmax(3).nan_to_num()
-    weights = weights * (scores - scores.detach()).exp()
-    return (weights * value[:, None, None]).sum(3).transpose(1, 2)
+def with_constant_denominators(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> Tensor:
+    """Attention's output in float64, but each softmax's denominator has no gradient."""
+    out = fk.reference.mtand_attention(query, key, value, mask, **options)
+    seen = observed_cells(mask, value)[:, None, None]
+    scores = (query @ key.mT * score_scale(options.get("scale"), query))[..., None]
+    log_sums = torch.where(seen, scores, -1e300).logsumexp(3).transpose(1, 2).clamp_min(-1e300)
+    return out * (log_sums - log_sums.detach()).exp()
 
 
 def _embedding(normal: Callable[..., Tensor]) -> Iterator[Probe]:

@@ -5,6 +5,7 @@ import torch
 
 import fusemoe_kernels as fk
 from fusemoe_kernels.accuracy import compare
+from fusemoe_kernels.check import with_constant_denominators
 from tests.experts.cases import ffn_inputs, plan_with_counts
 from tests.support.simulator.card import run_simulated
 
@@ -19,6 +20,18 @@ def attention(dtype):
     inputs = {"query": normal(dtype, 1, 2, 70, 16), "key": normal(dtype, 2, 2, 150, 16)}
     inputs |= {"value": torch.randn(2, 150, 24, dtype=dtype), "mask": torch.rand(2, 150, 24) < 0.2}
     return fk.mtand_attention, inputs
+
+
+def faint_channels(dtype, dropout_p=0.0):
+    """Scores so far apart that some channels' weights vanish under the shared peak."""
+    function, inputs = attention(dtype)
+    inputs["value"].requires_grad_()
+    inputs["mask"][..., 0] &= torch.rand(2, 150) < 0.1
+    return function, inputs | {"scale": 8.0, "dropout_p": dropout_p}, with_constant_denominators
+
+
+def faint_channels_and_dropout(dtype):
+    return faint_channels(dtype, 0.1)
 
 
 def gate(dtype):
@@ -41,13 +54,13 @@ def failures(case, dtype):
 @pytest.mark.parametrize(
     ("case", "dtype", "architecture", "backwards"),
     [
-        (attention, torch.bfloat16, 90, False),
+        (attention, torch.float32, 90, False),
         (gate, torch.bfloat16, 90, True),
         (experts, torch.bfloat16, 90, False),
         (experts, torch.float16, 103, True),
         *(
             pytest.param(case, torch.float32, architecture, True, marks=pytest.mark.slow)
-            for case in (attention, gate, experts)
+            for case in (faint_channels, faint_channels_and_dropout, gate, experts)
             for architecture in (80, 86, 90, 100, 120)
         ),
     ],
