@@ -4,7 +4,7 @@ import torch
 
 import fusemoe_kernels as fk
 from fusemoe_kernels.accuracy import compare
-from fusemoe_kernels.ops.attention.reference import observed_cells, score_scale
+from fusemoe_kernels.check import with_constant_denominators
 
 MASKS = ("cells", "crowded", "steps", "column", "full", None)
 
@@ -46,15 +46,6 @@ def make_inputs(
         for name, shape in shapes.items()
     }
     return inputs | {"mask": mask and masks[mask].to(device)}
-
-
-def with_constant_denominators(query, key, value, mask, scale=None, **options):
-    """The same output, but each softmax's denominator has no gradient."""
-    out = fk.reference.mtand_attention(query, key, value, mask, scale=scale, **options)
-    seen = observed_cells(mask, value)[:, None, None]
-    scores = (query @ key.mT * score_scale(scale, query))[..., None]
-    log_sums = torch.where(seen, scores, -1e300).logsumexp(3).transpose(1, 2).clamp_min(-1e300)
-    return out * (log_sums - log_sums.detach()).exp()
 
 
 def check(inputs, **options):

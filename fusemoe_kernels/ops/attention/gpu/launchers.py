@@ -21,7 +21,7 @@ from fusemoe_kernels.ops.attention.gpu.parts import ELEMENTS, sum_parts_kernel
 from fusemoe_kernels.ops.attention.gpu.tensor_backward import tensor_backward_kernel
 from fusemoe_kernels.ops.attention.gpu.tensor_forward import tensor_forward_kernel
 from fusemoe_kernels.ops.attention.gpu.tiles import (
-    FEW_LONG_WALKS,
+    FEW_WALKS,
     Tile,
     choose_tiles,
     length_class,
@@ -56,11 +56,8 @@ class _Call:
     ) -> None:
         self.batch, self.keys, self.channels = value.shape
         _, self.heads, self.queries, self.head_dim = query.shape
-        self.card, self.mask, self.pieces = (
-            card(value.device),
-            mask_kind(mask),
-            piece_count(value.dtype),
-        )
+        self.card, self.mask = card(value.device), mask_kind(mask)
+        self.pieces = piece_count(value.dtype)
         self.on_tensor_cores, self.on_cells = seed is None, seed is not None or self.mask == "cells"
         # Constant sizes save a third of the instructions. Small series, whose time is the host's,
         # share one set of compiled kernels instead.
@@ -80,10 +77,8 @@ class _Call:
         query, key = _with_dense_rows(query), _with_dense_rows(key)
         strides = (*_strides(query), *_strides(key))
         unit = 1 if self.head_dim % 8 or any(stride % 8 for stride in strides) else 8
-        self._arguments = (
-            *(query, key, stats, peaks, *[stride // unit for stride in strides]),
-            *(self.fixed(self.heads), self.queries, self.keys, self.fixed(self.channels), scale),
-        )
+        self._arguments = query, key, stats, peaks, *[stride // unit for stride in strides]
+        self.small, self._scale = small, scale
         self._constants = {
             "D": self.head_dim,
             "UNIT": unit,
@@ -92,21 +87,18 @@ class _Call:
         }
         dropout = keep_threshold(dropout_p), keep_scale(dropout_p)
         self.cell_arguments = value, summary, seed, *value.stride(), *dropout
-        self.mean_arguments = (
-            stats,
-            seed,
-            *dropout,
-            self.heads,
-            self.queries,
-            self.keys,
-            self.channels,
-        )
+        sizes = self.heads, self.queries, self.keys, self.channels
+        self.mean_arguments = stats, seed, *dropout, *sizes
 
     def launch(
         self, kernel: triton.JITFunction, tile: Tile, programs: int, *own: Any, **constants: Any
     ) -> None:
         constants.update(self._constants, warps=tile.warps, stages=tile.stages)
-        launch(kernel, programs, *own, *self._arguments, **constants)
+        # Faint channels are rare, so all widths share the kernels for them too.
+        rare = self.on_tensor_cores and kernel in (cell_forward_kernel, cell_backward_kernel)
+        fixed = int if rare else self.fixed
+        sizes = fixed(self.heads), self.queries, self.keys, fixed(self.channels)
+        launch(kernel, programs, *own, *self._arguments, *sizes, self._scale, **constants)
 
     def output_tiles(self, queries: int, channels: int) -> int:
         """How many tiles of this size the output has."""
@@ -157,8 +149,9 @@ def attend(
         )
     if call.on_cells:
         tile = call.tiles.cell_forward
-        if call.length == "long" and call.output_tiles(16, 32) < 4 * call.card.processors:
-            tile = FEW_LONG_WALKS
+        few = call.output_tiles(16, 32) < 4 * call.card.processors
+        if seed is not None and (call.small or (few and call.length != "short")):
+            tile = FEW_WALKS
         programs = call.output_tiles(tile.queries, tile.channels)
         sizes = {"BQ": tile.queries, "BC": tile.channels}
         call.launch(cell_forward_kernel, tile, programs, out, *call.cell_arguments, **sizes)

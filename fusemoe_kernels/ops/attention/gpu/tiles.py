@@ -28,8 +28,8 @@ class Tiles(NamedTuple):
     programs: int  # that the backward pass should have at least
 
 
-# For the cell kernel's forward on a small batch. With 4 queries in each warp, a step is shorter.
-FEW_LONG_WALKS = Tile(16, CHUNK, 32, warps=4)
+# For the cell kernel's forward in a small call. With 4 queries in each warp, a step is shorter.
+FEW_WALKS = Tile(16, CHUNK, 32, warps=4)
 
 
 def length_class(keys: int) -> str:
