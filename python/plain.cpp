@@ -8,7 +8,9 @@ namespace fk {
 namespace {
 
 // They live as long as the process.
-PyObject *tensor_type, *parameter_type, *is_neg, *untyped_storage, *nbytes, *storage_offset;
+PyObject *tensor_type, *parameter_type, *dtype_type;
+PyObject *is_neg, *untyped_storage, *storage_offset, *nbytes;  // methods, not yet bound
+PyObject* getattr_hook;
 
 bool is_tensor(PyObject* object) {
   return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(tensor_type));
@@ -18,7 +20,7 @@ bool is_empty(const dlpack::View& view) { return std::count(view.size, view.size
 
 py::object call(py::handle object, PyObject* method) {
   const auto result =
-      py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(object.ptr(), method));
+      py::reinterpret_steal<py::object>(PyObject_CallOneArg(method, object.ptr()));
   if (!result) throw py::error_already_set();
   return result;
 }
@@ -76,6 +78,7 @@ bool are_ready(const py::tuple& arguments, uint64_t dense, bool measure_storage)
 }
 
 // Every part starts with its type and gives its length, so no two calls share a text.
+template <bool kWithLayout>
 bool describe(PyObject* object, std::string& text) {
   const auto put = [&](auto... values) {
     (text.append(reinterpret_cast<const char*>(&values), sizeof values), ...);
@@ -94,23 +97,48 @@ bool describe(PyObject* object, std::string& text) {
     text.append(static_cast<const char*>(PyUnicode_DATA(object)), PyUnicode_GET_LENGTH(object));
     return true;
   }
-  if (PyTuple_Check(object)) {
-    put(PyTuple_GET_SIZE(object));
-    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(object); ++i)
-      if (text.size() > 4096 || !describe(PyTuple_GET_ITEM(object, i), text)) return false;
+  if (PyTuple_Check(object) || (kWithLayout && PyList_CheckExact(object))) {
+    const Py_ssize_t size = PySequence_Fast_GET_SIZE(object);
+    put(size);
+    for (Py_ssize_t i = 0; i < size; ++i)
+      if (text.size() > 4096 || !describe<kWithLayout>(PySequence_Fast_GET_ITEM(object, i), text))
+        return false;
     return true;
   }
+  if (py::type::handle_of(object).ptr() == dtype_type) return put(object);  // there is one of each
   dlpack::View view;
-  if (!read_plain(object, view)) return false;
+  if (!read_plain(object, view, !kWithLayout)) return false;
   put(view.device, view.device_index, view.kind, view.bits, view.lanes, view.rank);
   std::for_each(view.size, view.size + view.rank, put);
-  return true;
+  if (!kWithLayout) return true;
+  std::for_each(view.stride, view.stride + view.rank, put);
+  return put(uint8_t((reinterpret_cast<uintptr_t>(view.base) + view.byte_offset) % 16));
 }
 
+// The layout is each tensor's strides and its address modulo 16.
+template <bool kWithLayout>
 py::object signature(const py::tuple& arguments) {
   std::string text;
   text.reserve(512);
-  return describe(arguments.ptr(), text) ? py::object(py::bytes(text)) : py::none();
+  return describe<kWithLayout>(arguments.ptr(), text) ? py::object(py::bytes(text)) : py::none();
+}
+
+// Python's own order of look-up: the class, the instance, and then `__getattr__`.
+py::tuple attributes(py::handle module, const py::tuple& names) {
+  const auto own =
+      py::reinterpret_steal<py::object>(PyObject_GenericGetDict(module.ptr(), nullptr));
+  if (!own) throw py::error_already_set();
+  py::tuple values(names.size());
+  for (size_t i = 0; i < names.size(); ++i) {
+    PyObject* const name = PyTuple_GET_ITEM(names.ptr(), i);
+    const bool usual =
+        _PyType_Lookup(Py_TYPE(module.ptr()), name) || PyDict_GetItem(own.ptr(), name);
+    PyObject* const value = usual ? PyObject_GetAttr(module.ptr(), name)
+                                  : PyObject_CallMethodOneArg(module.ptr(), getattr_hook, name);
+    if (!value) throw py::error_already_set();
+    PyTuple_SET_ITEM(values.ptr(), i, value);
+  }
+  return values;
 }
 
 }  // namespace
@@ -118,14 +146,19 @@ py::object signature(const py::tuple& arguments) {
 void bind_plain(py::module_& module) {
   dlpack::exchange();
   const py::module_ torch = py::module_::import("torch");
-  tensor_type = py::object(torch.attr("Tensor")).release().ptr();
-  parameter_type = py::object(torch.attr("nn").attr("Parameter")).release().ptr();
-  is_neg = PyUnicode_InternFromString("is_neg");
-  untyped_storage = PyUnicode_InternFromString("untyped_storage");
-  nbytes = PyUnicode_InternFromString("nbytes");
-  storage_offset = PyUnicode_InternFromString("storage_offset");
+  const auto keep = [](py::object object) { return object.release().ptr(); };
+  tensor_type = keep(torch.attr("Tensor"));
+  parameter_type = keep(torch.attr("nn").attr("Parameter"));
+  dtype_type = keep(torch.attr("dtype"));
+  getattr_hook = PyUnicode_InternFromString("__getattr__");
+  is_neg = keep(torch.attr("Tensor").attr("is_neg"));
+  untyped_storage = keep(torch.attr("Tensor").attr("untyped_storage"));
+  storage_offset = keep(torch.attr("Tensor").attr("storage_offset"));
+  nbytes = keep(torch.attr("UntypedStorage").attr("nbytes"));
   module.def("are_ready", are_ready);
-  module.def("signature", signature);
+  module.def("attributes", attributes);
+  module.def("signature", signature<false>);
+  module.def("signature_with_layout", signature<true>);
 }
 
 }  // namespace fk

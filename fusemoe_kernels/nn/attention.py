@@ -20,7 +20,7 @@ from fusemoe_kernels.runtime.checks import (
     check_tensor,
     python_arguments,
 )
-from fusemoe_kernels.runtime.plain import once_per_signature
+from fusemoe_kernels.runtime.plain import members, once_per_signature
 
 
 class MultiTimeAttention(nn.Module):
@@ -110,7 +110,7 @@ class MultiTimeAttention(nn.Module):
         [B, Lq] in the unit of `times`, replaces the even grid.
         """
         refuse_per_sample_gradients(self)
-        own = self.frequencies, self.phases, self.key_weight
+        own = members(self, "frequencies", "phases", "key_weight")
         _check_series(values, times, mask, query_times, self.channels, self.time_range, *own)
         dtype = autocast_dtype(own[2])
         if values.dtype != dtype:
@@ -181,15 +181,14 @@ class MultiTimeAttention(nn.Module):
 
     def _weights(self, frequencies: Tensor, phases: Tensor, key_weight: Tensor) -> Weights | None:
         """None if a projection has to be called."""
-        query, output, count = self.query_proj, self.output_proj, self.count_proj
+        query, output, count = members(self, "query_proj", "output_proj", "count_proj")
         if not (is_stock(query, nn.Linear) and is_stock(output, nn.Linear)):
             return None
         if count is not None and not (is_stock(count, nn.Linear) and count.bias is None):
             return None
-        of_queries = frequencies, phases, query.weight, query.bias, key_weight
-        return Weights(
-            *of_queries, output.weight, output.bias, None if count is None else count.weight
-        )
+        of_queries = frequencies, phases, *members(query, "weight", "bias"), key_weight
+        of_outputs = *members(output, "weight", "bias"), None if count is None else count.weight
+        return Weights(*of_queries, *of_outputs)
 
     def _unit_times(self, times: Tensor, query_times: Tensor | None) -> tuple[Tensor, Tensor]:
         """Those of the keys [B, Lk], and of the queries [B or 1, Lq]."""

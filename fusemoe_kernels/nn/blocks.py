@@ -4,8 +4,6 @@ Its tokens are laid out as [M, Lq, B, width]: modality, time, sample. Mixing ove
 product, and each modality's tokens lie together for its router, so neither needs a copy.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -23,7 +21,7 @@ from fusemoe_kernels.nn.multimodal import MultimodalMoE
 from fusemoe_kernels.nn.routed import Routing
 from fusemoe_kernels.ops.tokens.functions import mix_tokens
 from fusemoe_kernels.runtime.checks import check_int, check_tensor
-from fusemoe_kernels.runtime.plain import once_per_signature
+from fusemoe_kernels.runtime.plain import members, once_per_signature
 
 
 class StaticEncoder(nn.Module):
@@ -152,11 +150,12 @@ class FusionBlock(nn.Module):
 
     def _mix(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens after the first step, and the same as the experts get them."""
-        before, mixer, dropout, after = self.mixer_norm, self.mixer, self.dropout, self.moe_norm
+        before, mixer, dropout, after = members(self, "mixer_norm", "mixer", "dropout", "moe_norm")
         if x.is_cpu and _can_fuse(before, mixer, dropout, after):
-            parameters: Any = mixer.weight, before.weight, before.bias, after.weight, after.bias
-            dropout_p = dropout.p if dropout.training else 0.0
-            return mix_tokens(x, *parameters, eps=before.eps, dropout_p=dropout_p)
+            norms = members(before, "weight", "bias") + members(after, "weight", "bias")
+            if norms[1] is not None and norms[3] is not None:
+                dropout_p = dropout.p if dropout.training else 0.0
+                return mix_tokens(x, mixer.weight, *norms, eps=before.eps, dropout_p=dropout_p)
         x = x + dropout(mixer(before(x)))
         return x, after(x)
 
@@ -164,7 +163,10 @@ class FusionBlock(nn.Module):
 def _can_fuse(
     before: nn.LayerNorm, mixer: nn.Module, dropout: Dropout, after: nn.LayerNorm
 ) -> bool:
-    parts = (before, nn.LayerNorm), (mixer, LinearMixer), (dropout, Dropout), (after, nn.LayerNorm)
-    if not all([is_stock(part, kind) for part, kind in parts]):
-        return False
-    return before.eps == after.eps and before.bias is not None and after.bias is not None
+    return (
+        is_stock(before, nn.LayerNorm)
+        and is_stock(mixer, LinearMixer)
+        and is_stock(dropout, Dropout)
+        and is_stock(after, nn.LayerNorm)
+        and before.eps == after.eps
+    )

@@ -27,6 +27,7 @@ from fusemoe_kernels.runtime.checks import (
     check_same,
     python_arguments,
 )
+from fusemoe_kernels.runtime.plain import members
 
 
 class _Perceptrons(nn.Module):
@@ -88,16 +89,10 @@ class Experts(_Perceptrons):
 
     def forward(self, x: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
         refuse_per_sample_gradients(self)
+        w1, b1, w2, b2 = members(self, "w1", "b1", "w2", "b2")
+        dropout_p = self.dropout if self.training else 0.0
         return expert_ffn(
-            x,
-            weights,
-            plan,
-            self.w1,
-            self.b1,
-            self.w2,
-            self.b2,
-            activation=self.activation,
-            dropout_p=self.dropout if self.training else 0.0,
+            x, weights, plan, w1, b1, w2, b2, activation=self.activation, dropout_p=dropout_p
         )
 
 

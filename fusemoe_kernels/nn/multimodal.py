@@ -141,9 +141,11 @@ class MultimodalMoE(RoutedLayer, SavesNames):
         stacked = segments.stack(x, sizes)
         gating, noise = call_gate(self.gate, stacked, segments.stack_mask(mask, sizes, x))
         self._check_gating(gating, stacked)
-        aux_loss = auxiliary_loss(gating, noise, self.balance, self.balance_coef, count, count)
-        gating = Gating(*[segments.unstack(field, sizes) for field in gating])
-        return gating, None if noise is None else segments.unstack(noise.values, sizes), aux_loss
+        flat = Gating(*[segments.unstack(field, sizes) for field in gating])
+        # The loss takes equal runs of tokens, and has nothing to reshape if they come flat.
+        runs = flat if noise is None and segments.even(sizes) else gating
+        aux_loss = auxiliary_loss(runs, noise, self.balance, self.balance_coef, count, count)
+        return flat, None if noise is None else segments.unstack(noise.values, sizes), aux_loss
 
 
 class MultiTaskMoE(MultimodalMoE):

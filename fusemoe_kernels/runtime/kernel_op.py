@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from fusemoe_kernels.runtime.allocation import quick_allocator
 from fusemoe_kernels.runtime.availability import native_module
 from fusemoe_kernels.runtime.backend import Family
 from fusemoe_kernels.runtime.flops import tell_flop_counters
@@ -40,23 +41,34 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
         backward = name.endswith("_backward")  # what it reads was saved, and may have been freed
         first, dense_bits = tensors[0], sum(1 << i for i in dense)
 
-        def fill(backend: str, arguments: tuple[Any, ...]) -> Any:
-            result = allocate(backend, *arguments)
+        allocate_quickly = quick_allocator(allocate)
+
+        def fill(backend: str, arguments: tuple[Any, ...], plain: bool) -> Any:
+            lead = arguments[first]
+            if plain and backend == "native" and lead.is_cpu:
+                result = allocate_quickly(arguments)
+            else:
+                result = allocate(backend, *arguments)
             outputs = result if type(result) is tuple else (result,)
-            launch(family, name, backend, arguments[first].device, arguments + outputs)
+            launch(family, name, backend, lead.device, arguments + outputs)
             return result
 
-        def run(backend: str, *given: Any) -> Any:
-            if not are_ready(given, 0, True):
-                for i in tensors:
-                    check_storage(names[i], given[i])
+        def densely(given: tuple[Any, ...]) -> tuple[Any, ...]:
             arguments = list(given)
             for i in dense:
                 if isinstance(arguments[i], list):
                     arguments[i] = [tensor.contiguous() for tensor in arguments[i]]
                 elif arguments[i] is not None:
                     arguments[i] = arguments[i].contiguous()
-            return fill(backend, tuple(arguments))
+            return tuple(arguments)
+
+        def run(backend: str, *given: Any) -> Any:
+            if are_ready(given, dense_bits, True):
+                return fill(backend, given, False)
+            if not are_ready(given, 0, True):
+                for i in tensors:
+                    check_storage(names[i], given[i])
+            return fill(backend, densely(given), False)
 
         _library.define(name + torch.library.infer_schema(allocate, mutates_args=()))
         for device_type in ("CPU", "CUDA"):
@@ -68,7 +80,9 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
 
         def call(backend: str, *arguments: Any) -> Any:
             if needs_no_dispatcher(arguments, dense_bits, backward):
-                return fill(backend, arguments)
+                return fill(backend, arguments, True)
+            if needs_no_dispatcher(arguments, 0, backward):  # such as the gradient of a sum
+                return fill(backend, densely(arguments), True)
             if not torch.compiler.is_compiling():
                 tell_flop_counters(name, names)
             return operator(backend, *arguments)
@@ -76,6 +90,13 @@ def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Alloca
         return cast(Allocate, call)
 
     return register
+
+
+def empty_beside(tensor: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
+    """On the tensor's device. A keyword, or the sizes as a tuple, nearly doubles torch's time."""
+    if tensor.dtype is dtype:
+        return tensor.new_empty(*shape)
+    return tensor.new_empty(*shape, dtype=dtype)
 
 
 def empty_gradients(wanted: Sequence[bool], first: Tensor, *others: Tensor | None) -> Any:

@@ -8,19 +8,28 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from torch import nn
 from torch.compiler import is_compiling
 
 from fusemoe_kernels.runtime.private import dispatcher_is_idle
 from fusemoe_kernels.runtime.storage import check_storage
 
 try:
-    from fusemoe_kernels._native import are_ready, signature
+    from fusemoe_kernels._native import are_ready, attributes, signature, signature_with_layout
 except ImportError:  # availability.py tells the user; here nothing is plain
-    are_ready = signature = lambda *_: None
+    are_ready = signature = signature_with_layout = lambda *_: None
+    attributes = None
 
 Check = TypeVar("Check", bound=Callable[..., None])
 
-MOST_SIGNATURES = 4096  # of each check
+MOST_SIGNATURES = 4096  # in each table
+
+
+def remember(table: dict[Any, Any], key: object, value: object) -> None:
+    """A table that is full starts again, since sizes that never repeat must not fill the memory."""
+    if len(table) >= MOST_SIGNATURES:
+        table.clear()
+    table[key] = value
 
 
 def once_per_signature(check: Check) -> Check:
@@ -29,7 +38,7 @@ def once_per_signature(check: Check) -> Check:
     It may depend only on its positional arguments, and of a tensor only on the shape, the dtype
     and the device. A tensor whose storage was freed has no signature, and is refused every time.
     """
-    passed: set[bytes] = set()
+    passed: dict[bytes, None] = {}
     bind = inspect.signature(check).bind
 
     @functools.wraps(check)
@@ -42,11 +51,19 @@ def once_per_signature(check: Check) -> Check:
                 check_storage(name, value)
         elif key not in passed:
             check(*arguments)
-            if len(passed) >= MOST_SIGNATURES:
-                passed.clear()
-            passed.add(key)
+            remember(passed, key, None)
 
     return cast(Check, remembering)
+
+
+def members(module: nn.Module, *names: str) -> Any:
+    """These attributes, in a third of the time that `module.name` takes for a parameter or child.
+
+    Python 3.11 builds an AttributeError for each of those, before it asks the module.
+    """
+    if attributes is None or is_compiling():
+        return tuple([getattr(module, name) for name in names])
+    return attributes(module, names)
 
 
 def needs_no_dispatcher(arguments: tuple[Any, ...], dense: int, unchecked: bool = True) -> bool:

@@ -4,6 +4,7 @@ None is read anywhere else in the runtime, so a rename in torch costs speed and 
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,9 +38,13 @@ raw_stream: Callable[[int], int] = optional("_C._cuda_getCurrentRawStream") or (
     lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 
+# (shape, strides, dtype) -> a new tensor, in a third of the time of torch.empty. Inductor's own.
+empty_on_cpu = optional("_C._dynamo.guards._empty_strided_cpu")
+
 _functorch_active = optional("_C._are_functorch_transforms_active")
 _SEES_TRANSFORMS = _functorch_active is not None and hasattr(forward_ad, "_current_level")
 _backward_pass_id = optional("_C._current_graph_task_id")
+_version = operator.attrgetter("_version")
 _assert_async = optional("_assert_async")
 _GLOBAL_HOOKS = [
     optional(f"modules.module._global_{kind}_hooks", nn)
@@ -82,7 +87,7 @@ def assert_on_device(holds: Tensor, message: str) -> None:
 def write_counts(tensors: Sequence[Tensor]) -> list[int] | None:
     """Numbers that each in-place write changes, or None. Inference tensors have none."""
     try:
-        return [tensor._version for tensor in tensors]
+        return list(map(_version, tensors))
     except (AttributeError, RuntimeError):
         return None
 

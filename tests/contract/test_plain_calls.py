@@ -4,9 +4,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.utils import prune
 
 import fusemoe_kernels as fk
-from fusemoe_kernels.runtime import plain
+from fusemoe_kernels.runtime import allocation, plain
 from tests.contract.subjects import OPERATIONS, assert_same_bits, on_subjects, step
 
 
@@ -22,6 +23,51 @@ def test_the_profiler_sees_the_operators_and_the_bits_stay(subject, target, laun
         assert_same_bits(step(module, arguments), expected)
     seen = {event.name for event in profile.function_events}
     assert {f"fusemoe_kernels::{name}" for name, _ in launches} <= seen
+
+
+@on_subjects(OPERATIONS, interpreted=False)
+def test_remembered_layouts_give_the_same_tensors(subject, target):
+    module, arguments = subject.make(device=target.device)
+    expected = step(module, arguments)
+    torch._C._set_deterministic_algorithms(False)  # in which nothing is remembered
+    for _ in range(2):
+        assert_same_bits(step(module, arguments), expected)
+
+
+def test_a_layout_is_remembered_only_for_like_arguments():
+    calls = []
+
+    def allocate(backend, x, rows):
+        calls.append(rows)
+        return [torch.empty_like(x), x.new_empty(rows, 2, dtype=torch.int64).T]
+
+    quickly, x = allocation.quick_allocator(allocate), torch.zeros(3, 3)
+    torch._C._set_deterministic_algorithms(False)
+    for arguments in [(x, 1), (x, 0), (x.T, 1), (x.half(), 1), (x[1:], 1)] * 2:
+        expected = allocate("native", *arguments)
+        for found, own in zip(quickly(arguments), expected, strict=True):
+            assert (found.shape, found.stride(), found.dtype) == (
+                own.shape,
+                own.stride(),
+                own.dtype,
+            )
+    assert len(calls) == 10 + 5
+    torch._C._set_deterministic_algorithms(True)
+    assert quickly((x, 1))[0].isnan().all()
+
+
+def test_members_are_what_attribute_access_gives():
+    class Doubled(torch.nn.Linear):
+        weight = property(lambda self: 2 * self.__getattr__("weight"))
+
+    pruned, doubled = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2, bias=False)
+    prune.l1_unstructured(pruned, "weight", 2)
+    doubled.__class__ = Doubled
+    for layer in (pruned, doubled):
+        found = plain.members(layer, "weight", "bias")
+        assert torch.equal(found[0], layer.weight) and found[1] is layer.bias
+    with pytest.raises(AttributeError, match="'Linear' object has no attribute 'wieght'"):
+        plain.members(pruned, "bias", "wieght")
 
 
 def test_plain_arguments_take_the_shortcut():

@@ -13,6 +13,7 @@ hidden = [
     (torch._C, "_cuda_getCurrentRawStream"),
     (torch._C, "_are_functorch_transforms_active"),
     (torch._C, "_current_graph_task_id"),
+    (torch._C._dynamo.guards, "_empty_strided_cpu"),
     (torch, "_assert_async"),
     (torch.autograd, "_profiler_enabled"),
     (torch.nn.modules.module, "_global_forward_hooks"),
@@ -28,6 +29,7 @@ from fusemoe_kernels.runtime import kernel_op
 
 ran, launch = set(), kernel_op.launch
 kernel_op.launch = lambda *arguments: (ran.add(arguments[1]), launch(*arguments))
+torch.manual_seed(0)
 model = fk.nn.FuseMoE({"a": 2}, 1, width=8, num_queries=3, gate="kmeans")
 inputs = {"a": (torch.randn(3, 4, 2), torch.rand(3, 4), None)}
 x, centroids = torch.randn(2, 3, 4)

@@ -1,6 +1,8 @@
 """The public expert operations, and the checks of their arguments."""
 
-from torch import Tensor
+from typing import Any
+
+from torch import Tensor, nn
 
 from fusemoe_kernels.ops.experts import reference
 from fusemoe_kernels.ops.experts.autograd import feed_forward, linear
@@ -72,11 +74,16 @@ def expert_ffn(
     float32 parameters are read as they are, and the result has autocast's dtype.
     """
     dropout_p = to_python(dropout_p)
-    first = summary("w1", w1, "out, in"), summary("b1", b1, "out")
-    second = summary("w2", w2, "out, in"), summary("b2", b2, "out")
-    _check_ffn(x, weights, plan, *first, *second, activation, dropout_p)
+    layers: Any
+    if type(w1) is type(b1) is type(w2) is type(b2) is nn.Parameter:  # as a layer calls it
+        _check_ffn(x, weights, plan, w1, b1, w2, b2, activation, dropout_p)
+        layers = [w1], [b1], [w2], [b2]
+    else:
+        first = summary("w1", w1, "out, in"), summary("b1", b1, "out")
+        second = summary("w2", w2, "out, in"), summary("b2", b2, "out")
+        _check_ffn(x, weights, plan, *first, *second, activation, dropout_p)
+        layers = listed(w1), listed(b1), listed(w2), listed(b2)
     check_contents(plan)
-    layers = listed(w1), listed(b1), listed(w2), listed(b2)
     _check_dtypes("x", x, ("w1", "b1", "w2", "b2"), layers)
     backend = choose_backend(EXPERTS, x, weights)
     if backend == "reference":

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusemoe_kernels.runtime.backend import Family
-from fusemoe_kernels.runtime.kernel_op import empty_gradients, kernel_op
+from fusemoe_kernels.runtime.kernel_op import empty_beside, empty_gradients, kernel_op
 
 EXPERTS = Family("experts", "triton", "fusemoe_kernels.ops.experts.gpu.launchers")
 NARROW_WIDTH = 256  # up to this width of x, the backward pass recomputes the hidden layer
@@ -28,7 +28,7 @@ def grouped_product(
     dtype: torch.dtype,
 ) -> Tensor:
     """rows @ weight[e].T + bias[e] over each expert's rows. Unused rows are unread, and give 0."""
-    return rows.new_empty((rows.shape[0], weight[0].shape[-2]), dtype=dtype)
+    return empty_beside(rows, dtype, rows.shape[0], weight[0].shape[-2])
 
 
 @kernel_op(EXPERTS)
@@ -73,8 +73,8 @@ def ffn_forward(
     include b1, and their unused rows are 0.
     """
     return (
-        x.new_empty((x.shape[0], w2[0].shape[-2]), dtype=dtype),
-        x.new_empty((choices.shape[0] if keep else 0, w1[0].shape[-2]), dtype=dtype),
+        empty_beside(x, dtype, x.shape[0], w2[0].shape[-2]),
+        empty_beside(x, dtype, choices.shape[0] if keep else 0, w1[0].shape[-2]),
     )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusemoe_kernels.ops.gate.gating import LOSSES
 from fusemoe_kernels.runtime.backend import Family
-from fusemoe_kernels.runtime.kernel_op import kernel_op
+from fusemoe_kernels.runtime.kernel_op import empty_beside, kernel_op
 
 GATE = Family("gate", "triton", "fusemoe_kernels.ops.gate.gpu.launchers")
 CV2 = LOSSES.index("cv2")
@@ -17,11 +17,9 @@ CV2 = LOSSES.index("cv2")
 
 def _empty_gating(tokens: Tensor, k: int, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     *leading, _ = tokens.shape
-    return (
-        tokens.new_empty(*leading, k, dtype=torch.float32),
-        tokens.new_empty(*leading, k, dtype=torch.int64),
-        tokens.new_empty(*leading, experts, dtype=torch.float32),
-    )
+    weights = empty_beside(tokens, torch.float32, *leading, k)
+    indices = tokens.new_empty(*leading, k, dtype=torch.int64)
+    return weights, indices, weights.new_empty(*leading, experts)
 
 
 @kernel_op(GATE, strided=("x", "centroids"))

@@ -22,9 +22,10 @@ def plan_routes(
     padded: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The fields of a RoutingPlan, and the kernel's scratch table."""
+    tokens, k = indices.shape
     return (
-        indices.new_empty(*indices.shape),
-        indices.new_empty(*indices.shape),
+        indices.new_empty(tokens, k),
+        indices.new_empty(tokens, k),
         indices.new_empty(num_experts),
         indices.new_empty(num_experts + 1),
         indices.new_empty(rows),

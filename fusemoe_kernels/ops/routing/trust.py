@@ -6,6 +6,7 @@ A plan is trusted for as long as it holds the same five tensors and none of them
 import functools
 import weakref
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def _trust(fields: Sequence[Tensor]) -> None:
     if (writes := write_counts(fields)) is not None:
         key = tuple(map(id, fields))
         forget = functools.partial(_trusted.pop, key)
-        _trusted[key] = writes, [weakref.ref(field, forget) for field in fields]
+        _trusted[key] = writes, list(map(weakref.ref, fields, repeat(forget)))
 
 
 def _check_contents(fields: Sequence[Tensor], by_expert: bool) -> None:
