@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from fusemoe_kernels.runtime import recording
 from fusemoe_kernels.runtime.allocation import quick_allocator
 from fusemoe_kernels.runtime.availability import native_module
 from fusemoe_kernels.runtime.backend import Family
@@ -118,17 +119,28 @@ def launch(
 ) -> None:
     """Run one kernel on the tensors' own device and its current stream."""
     index = device.index  # None on a CPU
-    if index is not None and index != torch.cuda.current_device():
+    if recorder := recording.current.recorder:  # a launcher uses another family's kernel
+        recorder.unseen(launch, family, name, backend, device, arguments)
+        recorder.add(_launch_again, family, name, backend, device, *arguments)
+    elif index is not None and index != torch.cuda.current_device():
         with torch.cuda.device(index):
             launch(family, name, backend, device, arguments)
     elif backend == "triton":
-        _triton_launcher(family.triton_module, name)(*arguments)
+        _triton_launcher(family.triton_module, name)(device, tuple(arguments))
     elif index is None:
         getattr(native_module().cpu, name)(torch.get_num_threads(), *arguments)
     else:
         getattr(native_module().cuda, name)(index, raw_stream(index), *arguments)
 
 
+def _launch_again(
+    family: Family, name: str, backend: str, device: torch.device, *arguments: Any
+) -> None:
+    launch(family, name, backend, device, arguments)
+
+
 @functools.cache
 def _triton_launcher(module: str, name: str) -> Callable[..., None]:
-    return getattr(importlib.import_module(module), name)
+    from fusemoe_kernels.runtime.triton_launch import run_launcher  # it imports Triton
+
+    return functools.partial(run_launcher, getattr(importlib.import_module(module), name))

@@ -27,7 +27,7 @@ MOST_SIGNATURES = 4096  # in each table
 
 def remember(table: dict[Any, Any], key: object, value: object) -> None:
     """A table that is full starts again, since sizes that never repeat must not fill the memory."""
-    if len(table) >= MOST_SIGNATURES:
+    if len(table) >= MOST_SIGNATURES and key not in table:
         table.clear()
     table[key] = value
 
