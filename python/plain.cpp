@@ -10,7 +10,7 @@ namespace {
 // They live as long as the process.
 PyObject *tensor_type, *parameter_type, *dtype_type;
 PyObject *is_neg, *untyped_storage, *storage_offset, *nbytes;  // methods, not yet bound
-PyObject* getattr_hook;
+PyObject *module_getattr, *getattr_name, *dict_name, *registries[3];
 
 bool is_tensor(PyObject* object) {
   return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(tensor_type));
@@ -19,8 +19,7 @@ bool is_tensor(PyObject* object) {
 bool is_empty(const dlpack::View& view) { return std::count(view.size, view.size + view.rank, 0); }
 
 py::object call(py::handle object, PyObject* method) {
-  const auto result =
-      py::reinterpret_steal<py::object>(PyObject_CallOneArg(method, object.ptr()));
+  const auto result = py::reinterpret_steal<py::object>(PyObject_CallOneArg(method, object.ptr()));
   if (!result) throw py::error_already_set();
   return result;
 }
@@ -123,20 +122,27 @@ py::object signature(const py::tuple& arguments) {
   return describe<kWithLayout>(arguments.ptr(), text) ? py::object(py::bytes(text)) : py::none();
 }
 
-// Python's own order of look-up: the class, the instance, and then `__getattr__`.
+// A borrowed reference to the parameter, buffer or child of this name, or null.
+PyObject* registered(PyObject* own, PyObject* name) {
+  for (PyObject* registry : registries) {
+    PyObject* const table = PyDict_GetItem(own, registry);
+    if (!table || !PyDict_CheckExact(table)) return nullptr;
+    if (PyObject* const value = PyDict_GetItem(table, name)) return value;
+  }
+  return nullptr;
+}
+
+// Python looks in the class, then in the instance, and last asks nn.Module's `__getattr__`.
 py::tuple attributes(py::handle module, const py::tuple& names) {
-  const auto own =
-      py::reinterpret_steal<py::object>(PyObject_GenericGetDict(module.ptr(), nullptr));
-  if (!own) throw py::error_already_set();
+  PyTypeObject* const type = Py_TYPE(module.ptr());
+  const bool stock = _PyType_Lookup(type, getattr_name) == module_getattr;
+  const py::dict own = module.attr(py::handle(dict_name));
   py::tuple values(names.size());
   for (size_t i = 0; i < names.size(); ++i) {
     PyObject* const name = PyTuple_GET_ITEM(names.ptr(), i);
-    const bool usual =
-        _PyType_Lookup(Py_TYPE(module.ptr()), name) || PyDict_GetItem(own.ptr(), name);
-    PyObject* const value = usual ? PyObject_GetAttr(module.ptr(), name)
-                                  : PyObject_CallMethodOneArg(module.ptr(), getattr_hook, name);
-    if (!value) throw py::error_already_set();
-    PyTuple_SET_ITEM(values.ptr(), i, value);
+    const bool last = stock && !_PyType_Lookup(type, name) && !PyDict_GetItem(own.ptr(), name);
+    PyObject* const found = last ? registered(own.ptr(), name) : nullptr;
+    values[i] = found ? py::reinterpret_borrow<py::object>(found) : py::getattr(module, name);
   }
   return values;
 }
@@ -150,7 +156,12 @@ void bind_plain(py::module_& module) {
   tensor_type = keep(torch.attr("Tensor"));
   parameter_type = keep(torch.attr("nn").attr("Parameter"));
   dtype_type = keep(torch.attr("dtype"));
-  getattr_hook = PyUnicode_InternFromString("__getattr__");
+  module_getattr = keep(torch.attr("nn").attr("Module").attr("__getattr__"));
+  getattr_name = PyUnicode_InternFromString("__getattr__");
+  dict_name = PyUnicode_InternFromString("__dict__");
+  registries[0] = PyUnicode_InternFromString("_parameters");
+  registries[1] = PyUnicode_InternFromString("_buffers");
+  registries[2] = PyUnicode_InternFromString("_modules");
   is_neg = keep(torch.attr("Tensor").attr("is_neg"));
   untyped_storage = keep(torch.attr("Tensor").attr("untyped_storage"));
   storage_offset = keep(torch.attr("Tensor").attr("storage_offset"));

@@ -218,7 +218,7 @@ class MultiTimeAttention(nn.Module):
 
     def _to_unit(self, times: Tensor) -> Tensor:
         """Times mapped to [0, 1]. Timestamps keep their digits until the start is taken off."""
-        (start, end), dtype = self.time_range, sum_dtype(self.frequencies)
+        (start, end), dtype = self.time_range, sum_dtype(*members(self, "frequencies"))
         if times.dtype == dtype and (start, end) == (0, 1):
             return times
         wide = times.to(sum_dtype(times)) if times.is_floating_point() else widest(times)

@@ -27,6 +27,7 @@ from fusemoe_kernels.runtime.checks import (
     check_positive,
     python_arguments,
 )
+from fusemoe_kernels.runtime.plain import members
 
 MIN_NOISE_SCALE = 0.01
 
@@ -209,7 +210,8 @@ class Gate(TopKGate):
         self.centroids.mul_(length / self.centroids.norm(dim=-1, keepdim=True).clamp_min(1e-4))
 
     def select(self, x: Tensor, noise: Tensor | None, token_mask: Tensor | None) -> Gating:
-        return self._nearest(x, self.centroids, self.kind, noise, token_mask)
+        (centroids,) = members(self, "centroids")
+        return self._nearest(x, centroids, self.kind, noise, token_mask)
 
     @torch.no_grad()
     def init_from_data(self, x: Tensor, token_mask: Tensor | None = None) -> None:

@@ -117,7 +117,8 @@ class MissingModalities(SavesNames):
         return f"{list(self.modalities)}, width={self.width}, {options}"
 
     def _loss(self) -> Tensor:
-        embeddings, dtype = self.embeddings, sum_dtype(self.embeddings)
+        embeddings = self.embeddings
+        dtype = sum_dtype(embeddings)
         if self.penalty == 0:
             return embeddings.new_zeros((), dtype=dtype)
         return embeddings.to(dtype).square().sum() * (self.penalty / len(self.modalities))

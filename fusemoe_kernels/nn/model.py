@@ -35,7 +35,7 @@ from fusemoe_kernels.runtime.checks import (
     check_same,
     python_arguments,
 )
-from fusemoe_kernels.runtime.plain import once_per_signature
+from fusemoe_kernels.runtime.plain import members, once_per_signature
 
 Inputs = Mapping[str, Sequence[Any]]
 
@@ -202,7 +202,8 @@ class FuseMoE(SavesNames):
         mask is all False, and for the whole batch if its name is left out.
         """
         features, aux_loss = self.encode(inputs, routing=routing)
-        return self.head(self.dropout(features)), aux_loss
+        dropout, head = members(self, "dropout", "head")
+        return head(dropout(features)), aux_loss
 
     def encode(
         self, inputs: Inputs, *, routing: Sequence[Routing] | None = None
@@ -247,12 +248,13 @@ class FuseMoE(SavesNames):
 
     def _tokens(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """What the first block gets, [M, Lq, B, width], and the penalty on missing modalities."""
-        refuse_per_sample_gradients(self, exempt=self.head)
+        encoders, missing, head = members(self, "encoders", "missing", "head")
+        refuse_per_sample_gradients(self, exempt=head)
         check_modalities("inputs", inputs, self.modalities)
         _check_inputs(tuple(inputs.items()), self.static)
         like = inputs[next(iter(inputs))][0]
         encodings, masks = [], []
-        for name, encoder in self.encoders.items():
+        for name, encoder in encoders.items():
             # An absent modality still runs, on nothing, so that its weights get gradients of 0.
             given = inputs[name] if name in inputs else self._nothing(name, like)
             try:
@@ -261,7 +263,6 @@ class FuseMoE(SavesNames):
                 raise type(error)(f"inputs[{name!r}]: {error}") from None
             mask = torch.ones_like(given[0], dtype=torch.bool) if given[-1] is None else given[-1]
             masks.append(mask if mask.dtype == torch.bool else mask != 0)
-        missing = self.missing
         if is_stock(missing, MissingModalities):
             return missing.stack(encodings, masks, self.num_queries)
         return missing(by_time(encodings, self.num_queries), presence(masks)[:, None])

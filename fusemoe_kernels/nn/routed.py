@@ -24,6 +24,7 @@ from fusemoe_kernels.runtime.checks import (
     check_same,
     python_arguments,
 )
+from fusemoe_kernels.runtime.plain import members
 from fusemoe_kernels.runtime.sizes import largest
 
 Shapes = Mapping[str, Sequence[int]]  # each modality's token axes
@@ -157,9 +158,10 @@ class RoutedLayer(GatedLayer):
             experts = self.pools * self.num_experts
             seen = (shapes, asked, plan.indices, weights, experts, self.pools, self.batch_dim)
             report(self, Observation(*seen))
+        (pool,) = members(self, "experts")
         if padded_to is None:
-            return self.experts(x, weights, plan), aux_loss
-        return self.experts(x, weights, plan, capacity=padded_to), aux_loss
+            return pool(x, weights, plan), aux_loss
+        return pool(x, weights, plan, capacity=padded_to), aux_loss
 
     def _decide(self, x: Tensor, mask: Tensor | None, sizes: tuple[int, ...]) -> Routing:
         gating, noise, aux_loss = self._choose(x, mask, sizes)
@@ -193,7 +195,8 @@ class RoutedLayer(GatedLayer):
         self, x: Tensor, mask: Tensor | None, sizes: tuple[int, ...]
     ) -> tuple[Gating, Tensor | None, Tensor]:
         """The gating of x [T, width], its noise [T, E] or None, and the auxiliary loss."""
-        gating, noise = call_gate(self.gate, x, mask)
+        (gate,) = members(self, "gate")
+        gating, noise = call_gate(gate, x, mask)
         self._check_gating(gating, x)
         aux_loss = auxiliary_loss(gating, noise, self.balance, self.balance_coef)
         return gating, None if noise is None else noise.values, aux_loss

@@ -57,10 +57,7 @@ def once_per_signature(check: Check) -> Check:
 
 
 def members(module: nn.Module, *names: str) -> Any:
-    """These attributes, in a third of the time that `module.name` takes for a parameter or child.
-
-    Python 3.11 builds an AttributeError for each of those, before it asks the module.
-    """
+    """These attributes. For a parameter or a child, `module.name` takes several times as long."""
     if attributes is None or is_compiling():
         return tuple([getattr(module, name) for name in names])
     return attributes(module, names)

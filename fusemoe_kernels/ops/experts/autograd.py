@@ -48,6 +48,12 @@ def feed_forward(
     dropout_p: float,
 ) -> Tensor:
     w1, b1, w2, b2 = layers
+    seed = draw_seed(dropout_p, x.device)
+    routing = plan.slots, plan.counts, plan.offsets, plan.choices, seed
+    options = dropout_p, activation, autocast_dtype(x)
+    if not torch.is_grad_enabled() and not is_compiling():  # nothing need be joined or saved
+        out, _ = kernels.ffn_forward(backend, x, weights, w1, b1, w2, b2, *routing, *options, False)
+        return out
     parameters = w1 + b1 + w2 + b2
     if len(parameters) > 4:
         parameters = _distinct(parameters)
@@ -62,12 +68,8 @@ def feed_forward(
         backend,
         x,
         weights,
-        plan.slots,
-        plan.counts,
-        plan.offsets,
-        plan.choices,
-        draw_seed(dropout_p, x.device),
-        (dropout_p, activation, autocast_dtype(x), keep),
+        *routing,
+        (*options, keep),
         (len(w1), second, second + len(w2)),
         *parameters,
     )
