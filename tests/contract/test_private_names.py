@@ -3,9 +3,11 @@
 import subprocess
 import sys
 
-SCRIPT = """
 import torch
-from torch.autograd import forward_ad
+
+HIDE = """
+import sys
+import torch
 
 hidden = [
     (torch._C, "_dispatch_tls_local_include_set"),
@@ -29,6 +31,12 @@ from fusemoe_kernels.runtime import kernel_op
 
 ran, launch = set(), kernel_op.launch
 kernel_op.launch = lambda *arguments: (ran.add(arguments[1]), launch(*arguments))
+"""
+RUN = """
+import torch
+from torch.autograd import forward_ad
+import fusemoe_kernels as fk
+
 torch.manual_seed(0)
 model = fk.nn.FuseMoE({"a": 2}, 1, width=8, num_queries=3, gate="kmeans")
 inputs = {"a": (torch.randn(3, 4, 2), torch.rand(3, 4), None)}
@@ -45,11 +53,19 @@ def results():
 
 
 found = results()
+"""
+SAVE = """
 assert ran >= {"attend", "gate_forward", "plan_routes", "ffn_backward"}, ran
-with fk.use_backend("reference"):
-    torch.testing.assert_close(found, results())
+torch.save(found, sys.argv[1])
 """
 
 
-def test_the_package_imports_and_runs_without_them():
-    subprocess.run([sys.executable, "-c", SCRIPT], check=True)
+def test_the_package_imports_and_runs_without_them(tmp_path):
+    subprocess.run([sys.executable, "-c", HIDE + RUN + SAVE, tmp_path / "found.pt"], check=True)
+    with_them = {}
+    # Where hooks cannot be seen, every submodule is called, as it is under a hook.
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        exec(RUN, with_them)
+    torch.testing.assert_close(
+        torch.load(tmp_path / "found.pt"), with_them["found"], rtol=0, atol=0
+    )
