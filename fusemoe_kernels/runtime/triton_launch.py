@@ -18,7 +18,7 @@ CALLS_BEFORE_RECORDING = 8
 _JIT_RUN = triton.JITFunction.run
 # `_start` knows the arguments of `CompiledKernel.run` from 3.6 to 3.8.
 _NEWER_TRITON = tuple(map(int, triton.__version__.split(".")[:2])) > (3, 8)
-_runtime = triton.knobs.runtime
+_runtime, _matmul = triton.knobs.runtime, torch.backends.cuda.matmul
 _compiled: dict[Hashable, CompiledKernel] = {}
 # For each signature: the number of calls so far, then the Recording, or None if it was spoilt.
 _recordings: dict[Hashable, Any] = {}
@@ -49,7 +49,7 @@ def card(device: torch.device) -> Card:
 
 def float32_precision() -> str:
     """`input_precision` for float32 products: one tf32 pass only if torch's setting allows it."""
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+    return "tf32" if _matmul.fp32_precision == "tf32" else "tf32x3"
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -15,7 +15,8 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@on_subjects(interpreted=False)
+# The model holds the two that are left out.
+@on_subjects([s for s in OPERATIONS + LAYERS if s.name not in ("ffn", "MoE")], interpreted=False)
 def test_sizes_share_one_full_graph(subject, target, launches):
     graphs = []
 

@@ -7,9 +7,11 @@ from unittest import mock
 import pytest
 import torch
 
+import fusemoe_kernels as fk
 from tests.contract.subjects import LAYERS, OPERATIONS, assert_same_bits, map_tensors, step
 from tests.support.offline import in_compiler_process
 from tests.support.simulator.card import run_simulated, simulated_gpu
+from tests.support.targets import TRITON, on_targets
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
@@ -111,6 +113,13 @@ def launch_under_tools():
 
 def test_hooks_and_unknown_releases_keep_tritons_own_path():
     in_compiler_process(launch_under_tools)
+
+
+@on_targets(TRITON)
+def test_calls_past_the_recording_on_this_device_or_in_the_interpreter(target, monkeypatch):
+    monkeypatch.setattr(triton_launch, "CALLS_BEFORE_RECORDING", 1)
+    for logits in torch.randn(4, 4, 5, device=target.device):
+        assert torch.equal(fk.topk_select(logits, 2).indices, logits.topk(2).indices)
 
 
 def shifted(x):
