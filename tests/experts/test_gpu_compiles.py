@@ -12,7 +12,7 @@ from tests.support.targets import TRITON, on_targets
 
 triton = pytest.importorskip("triton")
 from fusemoe_kernels.ops.experts.gpu import product, tiles  # noqa: E402
-from tests.experts.gpu_cases import CARD_CASES, CASES, use_card  # noqa: E402
+from tests.experts.gpu_cases import CARD_CASES, CASES, GENERAL, MANY, Case, use_card  # noqa: E402
 
 # The jobs of the tile table, and the kernel that does each.
 KERNELS = {
@@ -28,6 +28,11 @@ KERNELS = {
 def run(case, device="cpu"):
     with torch.autocast(device, case.autocast, enabled=case.autocast is not None):
         results(fk.expert_ffn, case.inputs(device))
+
+
+def run_large_float32(device="cpu"):
+    with mock.patch.multiple(tiles, SMALL_PRODUCT=0, CAST_ROWS=32):
+        run(Case(MANY, (128, 256, 128), torch.float32, GENERAL), device)
 
 
 def tile_of(options):
@@ -50,6 +55,8 @@ def test_the_cases_take_every_shipped_tile(target, monkeypatch):
     for architecture, case in CARD_CASES:
         use_card(monkeypatch, architecture)
         run(case, target.device)
+    use_card(monkeypatch, 90)
+    run_large_float32(target.device)
     grouped = [*tiles.GROUPED.items(), *tiles.GROUPED_FEW_ROWS.items()]
     shipped = {(KERNELS[job], tile[:4]) for job, kinds in grouped for tile in kinds.values()}
     for job, kinds in tiles.NARROW.items():
@@ -85,6 +92,7 @@ def each_tile_once():
 def every_variant():
     """Each tile with each dtype that reaches it, with swiglu, and with single tf32 products."""
     run_long_cases()
+    run_large_float32()
     results(fk.expert_ffn, ffn_inputs(random_plan("cpu", 1, 1, 1), 1, 1, 1))
     results(fk.expert_ffn, ffn_inputs(random_plan("cpu", 9, 4096, 3), 8, 8, 8, torch.float16))
     for tokens in 3, 200:

@@ -86,7 +86,7 @@ def test_any_mixture_of_lists_and_stacks(sizes, tokens, experts, names, bias):
 @on_targets(TRITON)
 def test_a_table_of_several_launches_and_weights_cast_beforehand(target, monkeypatch):
     monkeypatch.setattr("fusemoe_kernels.ops.experts.gpu.tables.MOST_ADDRESSES", 2)
-    monkeypatch.setattr("fusemoe_kernels.ops.experts.gpu.launchers.worth_casting", lambda *_: True)
+    monkeypatch.setattr("fusemoe_kernels.ops.experts.gpu.launchers.is_large", lambda *_: True)
     inputs = linear_inputs(plan_with_counts(target.device, [2, 1, 3]), 8, 8)
     with torch.no_grad(), torch.autocast(target.device, torch.bfloat16):
         assert_same_bits(fk.grouped_linear(**apart(inputs)), fk.grouped_linear(**inputs))

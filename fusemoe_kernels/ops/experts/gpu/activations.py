@@ -7,7 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fusemoe_kernels.ops.experts.gpu.groups import block
-from fusemoe_kernels.runtime.triton_math import dropout_keep, dropout_row_keys
+from fusemoe_kernels.runtime.triton_math import (
+    INTERPRETED,
+    dropout_keep,
+    dropout_row_keys,
+    reciprocal,
+)
 
 
 class Activation(NamedTuple):
@@ -55,21 +60,27 @@ def split_halves(z: tl.tensor, HALVES: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def activate(
-    z: tl.tensor, values: tl.tensor, ACTIVATION: tl.constexpr, DTYPE: tl.constexpr
+    z: tl.tensor,
+    values: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BACKWARD: tl.constexpr = False,  # the slopes will be used, so `hidden` may share their work
 ) -> tuple[tl.tensor, ...]:
     """The activation, and its slopes in z and in swiglu's values. Unused results cost nothing."""
     if ACTIVATION == "relu":
         hidden, slope = tl.where(z < 0, 0.0, z), tl.where(z <= 0, 0.0, 1.0)
     elif ACTIVATION == "gelu":
-        hidden, below = _gelu(z, DTYPE)
-        slope = below + z * 0.3989422804014327 * tl.exp2(-0.7213475204444817 * z * z)
+        tail = _normal_tail(tl.abs(z), DTYPE)
+        below = _mass_below(z, tail)
+        hidden = z * below if BACKWARD else tl.maximum(z, 0.0) - tl.abs(z) * tail
+        slope = below + z * tl.exp2(-0.7213475204444817 * (z * z) - 1.3257480647361595)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 u)
-        share = tl.sigmoid(z * (1.5957691216057308 + 0.07135481627260025 * (z * z)))
+        share = _sigmoid(z * (1.5957691216057308 + 0.07135481627260025 * (z * z)))
         hidden = z * share
         slope = share + hidden * (1 - share) * (1.5957691216057308 + 0.21406444881780073 * (z * z))
     else:
         tl.static_assert(ACTIVATION == "silu" or ACTIVATION == "swiglu", "unknown activation")
-        share = tl.sigmoid(z)
+        share = _sigmoid(z)
         hidden = z * share
         slope = share + hidden * (1 - share)
     value_slope = hidden
@@ -79,20 +90,44 @@ def activate(
 
 
 @triton.jit
-def _gelu(z: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """GELU, and the normal distribution's mass below z."""
+def _sigmoid(z: tl.tensor) -> tl.tensor:
+    return reciprocal(1 + tl.exp2(-1.4426950408889634 * z))
+
+
+@triton.jit
+def _normal_tail(a: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The normal distribution's mass beyond a >= 0, from a fit of its log2.
+
+    Both fits fall without bound. Their error is relative, so units that are nearly off keep their
+    digits: in float32 at most 3e-6 up to 5 (and 6e-8 of the whole mass anywhere), and in 16 bits
+    5e-4 up to 4 and 2e-3 up to 6.
+    """
     if tl.float32 == DTYPE:
-        below = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
-        hidden = z * below
+        fit = 6.52203671e-5 + a * (-9.18510614e-6 + a * (7.06321089e-7 - 2.34177993e-8 * a))
+        fit = 0.00706636161 + a * (-9.21524552e-5 + a * (-2.38070439e-4 + a * fit))
+        fit = -1.15110743 + a * (-0.459192276 + a * (-0.0525260456 + a * fit))
     else:
-        # A fit of log2 of the mass beyond |z|, which falls without bound. Its error is relative,
-        # at most 5e-4 up to 4 and 2e-3 up to 6, so units that are nearly off keep their digits.
-        a = tl.abs(z)
         fit = -0.046015725 + a * (0.0051470966 - 0.0002515676 * a)
-        tail = tl.exp2(-1.0 + a * (-1.1483963 + a * (-0.46678793 + a * fit)))
+        fit = -1.1483963 + a * (-0.46678793 + a * fit)
+    return tl.exp2(a * fit - 1.0)
+
+
+@triton.jit
+def _mass_below(z: tl.tensor, tail: tl.tensor) -> tl.tensor:
+    """`tail` where z is negative, or else 1 - tail. tl.where would take one more instruction."""
+    if INTERPRETED:
         below = tl.where(z < 0, tail, 1 - tail)
-        hidden = tl.maximum(z, 0.0) - a * tail
-    return hidden, below
+    else:
+        below = tl.inline_asm_elementwise(
+            """{
+            .reg .pred p;
+            setp.ge.f32 p, $1, 0f00000000;
+            mov.b32 $0, $2;
+            @p sub.f32 $0, 0f3F800000, $0;
+            }""",
+            "=r,r,r", [z, tail], tl.float32, is_pure=True, pack=1,
+        )  # fmt: skip
+    return below
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusemoe_kernels.ops.experts.gpu.tables import expert_pointer
 from fusemoe_kernels.runtime.triton_launch import Card, card, float32_precision
-from fusemoe_kernels.runtime.triton_math import narrow, store
+from fusemoe_kernels.runtime.triton_math import INTERPRETED, narrow, store
 
 _TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
@@ -66,13 +66,26 @@ class Groups(NamedTuple):
 
 
 @triton.jit
+def _uniform(x: tl.tensor) -> tl.tensor:
+    """An int32 scalar, in a form that shows ptxas that a warp's threads agree on it.
+
+    Loops that depend on it can then count, and address shared memory, in uniform registers.
+    """
+    if not INTERPRETED:
+        x = tl.inline_asm_elementwise(
+            "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], tl.int32, is_pure=False, pack=1
+        )
+    return x
+
+
+@triton.jit
 def _locate(
     counts: tl.tensor, offsets: tl.tensor, piece: tl.tensor, span: tl.tensor, E: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """A piece's expert, that expert's first row and count, and which of its pieces this is."""
     e = tl.arange(0, triton.next_power_of_2(E))
     begun = tl.load(offsets + e, e < E, 0) < (piece - e + 1).to(tl.int64) * span
-    expert = (tl.sum((begun & (e < E)).to(tl.int32)) - 1).to(tl.int64)
+    expert = _uniform(tl.sum((begun & (e < E)).to(tl.int32)) - 1).to(tl.int64)
     start = tl.load(offsets + expert)
     return expert, start, tl.load(counts + expert), piece - expert - start // span
 
@@ -104,7 +117,7 @@ def locate_stretch(
     pieces = tl.maximum(tl.cdiv(count, span), 1)
     share = tl.cdiv(count, pieces * BR) * BR
     used = tl.minimum(tl.maximum(count - index * share, 0), share)
-    return expert, start + index * share, used.to(tl.int32), index < pieces
+    return expert, start + index * share, _uniform(used.to(tl.int32)), index < pieces
 
 
 @triton.jit
@@ -119,10 +132,16 @@ def block(start: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl
 
 
 @triton.jit
-def source_rows(choices: tl.tensor, rows: tl.tensor, used: tl.tensor, K: tl.constexpr) -> tl.tensor:
+def tile_rows(first: tl.tensor, count: tl.tensor, BM: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """BM rows, and which of them are used. The others repeat the last, so loads need no mask."""
+    return first + tl.minimum(tl.arange(0, BM), count - 1), tl.arange(0, BM) < count
+
+
+@triton.jit
+def source_rows(choices: tl.tensor, rows: tl.tensor, K: tl.constexpr) -> tl.tensor:
     """The rows' tokens, or the rows themselves if `choices` is None."""
     if choices is not None:
-        rows = tl.load(choices + rows, used, 0).to(tl.uint32) // K
+        rows = tl.load(choices + rows).to(tl.uint32) // K
     return rows
 
 
@@ -130,8 +149,8 @@ def source_rows(choices: tl.tensor, rows: tl.tensor, used: tl.tensor, K: tl.cons
 def tokens_and_weights(
     choices: tl.tensor, weights: tl.tensor, rows: tl.tensor, used: tl.tensor, K: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The rows' tokens and gate weights. An unused row weighs 0."""
-    row_choices = tl.load(choices + rows, used, 0).to(tl.uint32)
+    """The tokens and gate weights of tile_rows. An unused row weighs 0."""
+    row_choices = tl.load(choices + rows).to(tl.uint32)
     return row_choices // K, tl.load(weights + row_choices, used, 0.0)
 
 
@@ -145,9 +164,35 @@ def load_tile(
     width: tl.tensor,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """matrix[rows, columns] in DTYPE, and 0 outside the masks."""
+    """matrix[rows, columns] in DTYPE, and 0 outside the masks. `row_mask` may be None."""
     pointers = (matrix + rows.to(tl.int64) * width)[:, None] + columns[None, :]
-    return narrow(tl.load(pointers, row_mask[:, None] & column_mask[None, :], 0.0), DTYPE)
+    return _load_masked(pointers, row_mask, column_mask, DTYPE)
+
+
+@triton.jit
+def load_rows(
+    starts: tl.tensor,  # [columns], pointers into row 0
+    column_mask: tl.tensor,
+    rows: tl.tensor,  # 32-bit
+    row_mask: tl.tensor,
+    width: tl.tensor,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """load_tile for a loop over rows, which computes their addresses at every step."""
+    if not INTERPRETED:  # or LLVM would merge the division by K into five 64-bit instructions
+        rows = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [rows], tl.uint32, is_pure=True, pack=1
+        )
+    pointers = starts[None, :] + (rows.to(tl.int64) * width)[:, None]
+    return _load_masked(pointers, row_mask, column_mask, DTYPE)
+
+
+@triton.jit
+def _load_masked(
+    pointers: tl.tensor, row_mask: tl.tensor, column_mask: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    mask = column_mask[None, :] if row_mask is None else row_mask[:, None] & column_mask[None, :]
+    return narrow(tl.load(pointers, mask, 0.0), DTYPE)
 
 
 @triton.jit

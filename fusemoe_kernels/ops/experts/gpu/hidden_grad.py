@@ -15,6 +15,7 @@ from fusemoe_kernels.ops.experts.gpu.activations import (
     unit_columns,
 )
 from fusemoe_kernels.ops.experts.gpu.bias_grad import output_bias_terms
+from fusemoe_kernels.ops.experts.gpu.dots import dot
 from fusemoe_kernels.ops.experts.gpu.groups import (
     Groups,
     block,
@@ -22,6 +23,7 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
     load_tile,
     locate_tile,
     store_tile,
+    tile_rows,
     tokens_and_weights,
 )
 from fusemoe_kernels.ops.experts.gpu.parts import Gradients
@@ -29,7 +31,7 @@ from fusemoe_kernels.ops.experts.gpu.product import multiply, split_product, sum
 from fusemoe_kernels.ops.experts.gpu.tables import Biases, Weights
 from fusemoe_kernels.ops.experts.gpu.tiles import grouped_tile
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
-from fusemoe_kernels.runtime.triton_math import store
+from fusemoe_kernels.runtime.triton_math import narrow, store
 
 
 class Inputs(NamedTuple):
@@ -60,7 +62,8 @@ def hidden_grad(
     """
     grad, x, _, w1, _, w2, _ = inputs
     out, units = w2.shape[1:]
-    tile = grouped_tile("hidden gradient", groups, grad, w2, *((x, w1) if kept is None else ()))
+    operands = (grad, w2, x, w1) if kept is None else (grad, w2)
+    tile = grouped_tile("hidden gradient", groups, w2, *operands)
     partials, splits = split_product(groups, tile, grad, w2, groups.choices, transposed=False)
     unit_block = tile.width // activation.halves
     blocks = max(ceil_div(units, unit_block), 1)  # b2 has a gradient even without hidden units
@@ -145,7 +148,7 @@ def _hidden_grad_kernel(
     piece, unit_block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
     expert, first, count = locate_tile(counts, offsets, piece, E, BM)
     if count > 0:
-        rows, used = first + tl.arange(0, BM), tl.arange(0, BM) < count
+        rows, used = tile_rows(first, count, BM)
         units, real = block(unit_block * BU, UNITS, BU)
         tokens, row_weights = tokens_and_weights(choices, weights, rows, used, K)
         term = tl.zeros([BM], tl.float32)
@@ -167,28 +170,28 @@ def _hidden_grad_kernel(
         if kept is None:
             columns, exist = unit_columns(unit_block * BU, UNITS, BU, HALVES)
             both = multiply(
-                x, tokens, used, w1, expert, columns, exist, 0, D, D, Z, True, BI, DTYPE, PRECISION
+                x, tokens, w1, expert, columns, exist, 0, D, D, Z, True, BI, DTYPE, PRECISION
             )
             if b1 is not None:
                 both += load_bias(b1, expert, columns, exist, Z)[None, :]
             z, values = split_halves(both, HALVES)
         else:  # loaded first, so that the product hides the wait
-            z = load_tile(kept, rows, used, units, real, Z, DTYPE)
-            values = load_tile(kept + (Z - UNITS), rows, used, units, real, Z, DTYPE)
+            z = load_tile(kept, rows, None, units, real, Z, DTYPE)
+            values = load_tile(kept + (Z - UNITS), rows, None, units, real, Z, DTYPE)
         if partials is not None:
             hidden_grad = sum_splits(partials, rows, used, units, real, UNITS, SPLITS)
         else:
             hidden_grad = multiply(
-                grad, tokens, used, w2, expert, units, real,
+                grad, tokens, w2, expert, units, real,
                 0, OUT, OUT, UNITS, False, BI, DTYPE, PRECISION,
             )  # fmt: skip
         if kept is not None:
-            # Unused rows are 0 on both sides. Mixing the sides here has Triton move z into the
+            # Unused rows weigh 0, whatever z is. Mixing the two here has Triton move z into the
             # product's register layout once, and not every tile below back and forth.
             z = tl.where(used[:, None], z.to(tl.float32), hidden_grad)
             values = tl.where(used[:, None], values.to(tl.float32), hidden_grad)
 
-        hidden, slope, value_slope = activate(z, values, ACTIVATION, DTYPE)
+        hidden, slope, value_slope = activate(z, values, ACTIVATION, DTYPE, True)
         factors = row_weights[:, None]
         if seed is not None:
             dropout = dropout_factors(
@@ -206,4 +209,17 @@ def _hidden_grad_kernel(
                 store_tile(z_grad + half * UNITS, rows, used, units, real, Z, half_grad)
             if b1_parts is not None:
                 sums = b1_parts + piece.to(tl.int64) * Z + half * UNITS
-                store(sums + units, tl.sum(half_grad, 0), real)
+                _store_column_sums(sums + units, real, half_grad, DTYPE)
+
+
+@triton.jit
+def _store_column_sums(
+    pointers: tl.tensor, mask: tl.tensor, tile: tl.tensor, DTYPE: tl.constexpr
+) -> None:
+    """Each column of a product's result is spread over 32 threads. Tensor cores add it cheaply."""
+    if tl.float32 == DTYPE or tile.shape[0] < 64:
+        store(pointers, tl.sum(tile, 0), mask)
+    else:
+        ones = narrow(tl.full([tile.shape[0], 16], 1.0, tl.float32), DTYPE)
+        copies = dot(tl.trans(narrow(tile, DTYPE)), ones, None, None)
+        store(pointers, tl.max(copies, 1), mask)

@@ -24,7 +24,7 @@ from fusemoe_kernels.ops.experts.gpu.narrow_forward import narrow_forward
 from fusemoe_kernels.ops.experts.gpu.parts import Gradients, Spans, sum_choices, sum_parts
 from fusemoe_kernels.ops.experts.gpu.product import product
 from fusemoe_kernels.ops.experts.gpu.tables import for_kernels
-from fusemoe_kernels.ops.experts.gpu.tiles import narrow_tile, worth_casting
+from fusemoe_kernels.ops.experts.gpu.tiles import is_large, narrow_tile
 from fusemoe_kernels.ops.experts.gpu.weight_grad import Layer, weight_parts
 from fusemoe_kernels.ops.routing.kernels import ROUTING
 from fusemoe_kernels.runtime import kernel_op
@@ -177,7 +177,7 @@ def _general_backward(
 
 def _operands(groups: Groups, x: Tensor, *parameters: list[Tensor]) -> list[Any]:
     """An input, and each layer's weight and bias. Unless a cast here pays, kernels round them."""
-    if worth_casting(groups, parameters[0][0]):
+    if is_large(groups, parameters[0][0]):
         x, layers = x.to(groups.dtype), list(parameters)
         layers[::2] = [_cast(weight, groups.dtype) for weight in layers[::2]]
         return [x, *for_kernels(*layers)]

@@ -12,14 +12,17 @@ from torch import Tensor
 
 from fusemoe_kernels.ops.experts.gpu.activations import Activation, activate, dropout_factors
 from fusemoe_kernels.ops.experts.gpu.bias_grad import BIAS_SPAN, output_bias_terms
+from fusemoe_kernels.ops.experts.gpu.dots import dot
 from fusemoe_kernels.ops.experts.gpu.groups import (
     Groups,
     block,
     load_bias,
+    load_rows,
     load_tile,
     locate_stretch,
     locate_tile,
     store_tile,
+    tile_rows,
     tokens_and_weights,
 )
 from fusemoe_kernels.ops.experts.gpu.hidden_grad import Inputs
@@ -27,7 +30,7 @@ from fusemoe_kernels.ops.experts.gpu.parts import Gradients, Spans
 from fusemoe_kernels.ops.experts.gpu.tables import expert_pointer
 from fusemoe_kernels.ops.experts.gpu.tiles import Tile, stretch_span
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
-from fusemoe_kernels.runtime.triton_math import dot, narrow, store
+from fusemoe_kernels.runtime.triton_math import narrow, store
 
 
 def narrow_backward(
@@ -126,41 +129,44 @@ def _narrow_backward_kernel(
         d, d_exist = block(0, D, BD)
         o, o_exist = block(0, OUT, BD)
         w1_grad, w2_grad = tl.zeros([BU, BD], tl.float32), tl.zeros([BU, BD], tl.float32)
-        b1_grad = tl.zeros([BU], tl.float32)
+        # Products with ones add b1 and sum its gradient, in fewer registers and instructions.
+        b1_grad = tl.zeros([BU, 16], tl.float32)  # 16 copies
+        ones = narrow(tl.full([BR, 16], 1.0, tl.float32), DTYPE)
         if count > 0:
             own_w1 = expert_pointer(w1, expert, UNITS * D)
             own_w2 = expert_pointer(w2, expert, OUT * UNITS)
             up = load_tile(own_w1, units, real, d, d_exist, D, DTYPE)
             down = load_tile(own_w2, o, o_exist, units, real, UNITS, DTYPE)
             if b1 is not None:
-                bias = load_bias(b1, expert, units, real, UNITS)
+                bias = load_bias(b1, expert, units, real, UNITS)[None, :]
+                if tl.float32 != DTYPE:
+                    bias = _as_factor(bias, DTYPE)
             if seed is not None:
                 key = tl.load(seed)
-            # Hidden tiles are [units, rows], so that they enter the next products from registers.
+            # Hidden tiles are [rows, units], so that a row's sum stays among four threads.
             for start in range(0, count, BR):
-                rows, used = first + start + tl.arange(0, BR), tl.arange(0, BR) < count - start
+                rows, used = tile_rows(first + start, count - start, BR)
                 tokens, row_weights = tokens_and_weights(choices, weights, rows, used, K)
-                x_tile = load_tile(x, tokens, used, d, d_exist, D, DTYPE)
-                grad_tile = load_tile(grad, tokens, used, o, o_exist, OUT, DTYPE)
-                z = dot(up, tl.trans(x_tile), None, PRECISION)
-                hidden_grad = dot(tl.trans(down), tl.trans(grad_tile), None, PRECISION)
+                x_tile = load_rows(x + d, d_exist, tokens, None, D, DTYPE)
+                grad_tile = load_rows(grad + o, o_exist, tokens, None, OUT, DTYPE)
+                z = dot(x_tile, tl.trans(up), None, PRECISION)
+                hidden_grad = dot(grad_tile, down, None, PRECISION)
                 if b1 is not None:
-                    z += bias[:, None]
-                hidden, slope, _ = activate(z, z, ACTIVATION, DTYPE)
+                    z = z + bias if tl.float32 == DTYPE else dot(ones, bias, z, PRECISION)
+                hidden, slope, _ = activate(z, z, ACTIVATION, DTYPE, True)
                 if seed is not None:
-                    dropout = dropout_factors(key, rows[None, :], units[:, None], threshold, scale)
+                    dropout = dropout_factors(key, rows[:, None], units[None, :], threshold, scale)
                     hidden, slope = hidden * dropout, slope * dropout
-                term = tl.sum(hidden_grad * hidden, 0)
-                tile_grad = hidden_grad * slope * row_weights[None, :]
-                b1_grad += tl.sum(tile_grad, 1)
-                rounded = narrow(tile_grad, DTYPE)
-                weighted = narrow(hidden * row_weights[None, :], DTYPE)
+                term = tl.sum(hidden_grad * hidden, 1)
+                rounded = narrow(hidden_grad * slope * row_weights[:, None], DTYPE)
+                weighted = narrow(hidden * row_weights[:, None], DTYPE)
                 if z_grad is not None:
-                    store_tile(z_grad, rows, used, units, real, UNITS, tl.trans(rounded))
+                    store_tile(z_grad, rows, used, units, real, UNITS, rounded)
                 if weights_parts is not None:
                     store(weights_parts + rows * TERMS + unit_block, term, used)
-                w1_grad = dot(rounded, x_tile, w1_grad, PRECISION)
-                w2_grad = dot(weighted, grad_tile, w2_grad, PRECISION)
+                b1_grad = dot(tl.trans(rounded), ones, b1_grad, PRECISION)
+                w1_grad = dot(tl.trans(rounded), x_tile, w1_grad, PRECISION)
+                w2_grad = dot(tl.trans(weighted), grad_tile, w2_grad, PRECISION)
         if owed:
             at = piece.to(tl.int64) * UNITS
             if w1_parts is not None:
@@ -168,12 +174,21 @@ def _narrow_backward_kernel(
             if w2_parts is not None:
                 store_tile(w2_parts + at * OUT, o, o_exist, units, real, UNITS, tl.trans(w2_grad))
             if b1_parts is not None:
-                store(b1_parts + at + units, b1_grad, real)
+                store(b1_parts + at + units, tl.max(b1_grad, 1), real)
     elif b2 is not None:
         _take_output_bias(
             grad, weights, b2, counts, offsets, choices, weights_parts, b2_parts,
             program - unit_programs, E, K, OUT, TERMS, BM,
         )  # fmt: skip
+
+
+@triton.jit
+def _as_factor(bias: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """16 rows that add up to `bias` [1, units]: its rounded value, what that lost, and zeros."""
+    row = tl.arange(0, 16)[:, None]
+    lost = bias - narrow(bias, DTYPE).to(tl.float32)
+    lost = tl.where((row == 1) & (tl.abs(lost) < float("inf")), lost, 0.0)
+    return narrow(tl.where(row == 0, bias, lost), DTYPE)
 
 
 @triton.jit
@@ -196,7 +211,7 @@ def _take_output_bias(
     """A piece's part of b2's gradient, and grad . b2 as the last term of its gate weights'."""
     expert, first, count = locate_tile(counts, offsets, piece, E, BM)
     if count > 0:
-        rows, used = first + tl.arange(0, BM), tl.arange(0, BM) < count
+        rows, used = tile_rows(first, count, BM)
         tokens, row_weights = tokens_and_weights(choices, weights, rows, used, K)
         term = output_bias_terms(
             grad, tokens, used, row_weights, b2, expert, b2_parts, piece, 0, 1, OUT

@@ -11,6 +11,7 @@ from fusemoe_kernels.ops.experts.gpu.activations import (
     split_halves,
     unit_columns,
 )
+from fusemoe_kernels.ops.experts.gpu.dots import dot
 from fusemoe_kernels.ops.experts.gpu.groups import (
     Groups,
     block,
@@ -19,11 +20,12 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
     locate_tile,
     source_rows,
     store_tile,
+    tile_rows,
 )
 from fusemoe_kernels.ops.experts.gpu.tables import Biases, Weights, expert_pointer
 from fusemoe_kernels.ops.experts.gpu.tiles import Tile
 from fusemoe_kernels.runtime.triton_launch import launch
-from fusemoe_kernels.runtime.triton_math import dot, narrow
+from fusemoe_kernels.runtime.triton_math import narrow
 
 
 def narrow_forward(
@@ -95,10 +97,10 @@ def _narrow_forward_kernel(
     Z: tl.constexpr = UNITS * HALVES
     expert, first, count = locate_tile(counts, offsets, tl.program_id(0), E, BM)
     if count > 0:
-        rows, used = first + tl.arange(0, BM), tl.arange(0, BM) < count
+        rows, used = tile_rows(first, count, BM)
         d, d_exist = block(0, D, BD)
         o, o_exist = block(0, OUT, BD)
-        x_tile = load_tile(x, source_rows(choices, rows, used, K), used, d, d_exist, D, DTYPE)
+        x_tile = load_tile(x, source_rows(choices, rows, K), None, d, d_exist, D, DTYPE)
         own_w1, own_w2 = expert_pointer(w1, expert, Z * D), expert_pointer(w2, expert, OUT * UNITS)
         total = tl.zeros([BM, BD], tl.float32)
         if seed is not None:

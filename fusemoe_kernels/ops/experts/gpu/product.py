@@ -13,6 +13,7 @@ from fusemoe_kernels.ops.experts.gpu.activations import (
     split_halves,
     unit_columns,
 )
+from fusemoe_kernels.ops.experts.gpu.dots import dot
 from fusemoe_kernels.ops.experts.gpu.groups import (
     Groups,
     block,
@@ -21,11 +22,11 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
     locate_tile,
     source_rows,
     store_tile,
+    tile_rows,
 )
 from fusemoe_kernels.ops.experts.gpu.tables import Biases, Weights, expert_pointer
 from fusemoe_kernels.ops.experts.gpu.tiles import Tile, grouped_tile, inner_splits
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
-from fusemoe_kernels.runtime.triton_math import dot
 
 
 def product(
@@ -48,7 +49,7 @@ def product(
     inner, units = source.shape[1], out.shape[1]
     # Larger tiles would spill in an activation, or on cards whose operands pass through registers.
     broad = activation.name is None and units > 128 and groups.card.architecture == 90
-    tile = grouped_tile("broad product" if broad else "product", groups, source, weight)
+    tile = grouped_tile("broad product" if broad else "product", groups, weight, source, weight)
     if bias is None and activation.name is None:  # it needs no cap, under which ptxas spills
         tile = tile._replace(registers=None)
     choices = groups.choices if gather else None
@@ -122,7 +123,6 @@ def split_product(
 def multiply(
     source: tl.tensor,
     rows: tl.tensor,
-    used: tl.tensor,
     weight: tl.tensor,
     expert: tl.tensor,
     columns: tl.tensor,
@@ -141,7 +141,7 @@ def multiply(
     total = tl.zeros([rows.shape[0], columns.shape[0]], tl.float32)
     for start in range(begin, end, BI):
         inner, inside = block(start, INNER, BI)
-        left = load_tile(source, rows, used, inner, inside, INNER, DTYPE)
+        left = load_tile(source, rows, None, inner, inside, INNER, DTYPE)
         if TRANSPOSED:
             right = tl.trans(load_tile(matrix, columns, exist, inner, inside, INNER, DTYPE))
         else:
@@ -191,12 +191,12 @@ def _split_product_kernel(
     program = tl.program_id(0)
     expert, first, count = locate_tile(counts, offsets, program // (BLOCKS * SPLITS), E, BM)
     if count > 0:
-        rows, used = first + tl.arange(0, BM), tl.arange(0, BM) < count
+        rows, used = tile_rows(first, count, BM)
         columns, exist = block(program % BLOCKS * BN, OUTER, BN)
         split = program // BLOCKS % SPLITS
         begin = split * SLICE
         total = multiply(
-            source, source_rows(choices, rows, used, K), used, weight, expert, columns, exist,
+            source, source_rows(choices, rows, K), weight, expert, columns, exist,
             begin, tl.minimum(begin + SLICE, INNER), INNER, OUTER, TRANSPOSED, BI, DTYPE, PRECISION,
         )  # fmt: skip
         store_tile(partials, rows * SPLITS + split, used, columns, exist, OUTER, total)
@@ -235,25 +235,29 @@ def _product_kernel(
     OUTER: tl.constexpr = UNITS * HALVES
     expert, first, count = locate_tile(counts, offsets, tl.program_id(0) // BLOCKS, E, BM)
     start = tl.program_id(0) % BLOCKS * BU
-    rows, used = first + tl.arange(0, BM), tl.arange(0, BM) < count
     units, real = block(start, UNITS, BU)
 
     if count < BM:  # unused rows reach to the next expert's first, or to the end
-        unused = ~used & (rows < tl.load(offsets + expert + 1, expert + 1 < E, num_rows))
+        spare, end = (
+            first + tl.arange(0, BM),
+            tl.load(offsets + expert + 1, expert + 1 < E, num_rows),
+        )
+        unused = (spare >= first + count) & (spare < end)
         zeros = tl.zeros([BM, BU], tl.float32)
         if ACTIVATION is None:
-            store_tile(out, rows, unused, units, real, UNITS, zeros)
+            store_tile(out, spare, unused, units, real, UNITS, zeros)
         elif kept is not None:
             for half in tl.static_range(HALVES):
-                store_tile(kept + half * UNITS, rows, unused, units, real, OUTER, zeros)
+                store_tile(kept + half * UNITS, spare, unused, units, real, OUTER, zeros)
 
     if count > 0:
+        rows, used = tile_rows(first, count, BM)
         columns, exist = unit_columns(start, UNITS, BU, HALVES)
         if partials is not None:
             total = sum_splits(partials, rows, used, columns, exist, OUTER, SPLITS)
         else:
             total = multiply(
-                source, source_rows(choices, rows, used, K), used, weight, expert, columns, exist,
+                source, source_rows(choices, rows, K), weight, expert, columns, exist,
                 0, INNER, INNER, OUTER, TRANSPOSED, BI, DTYPE, PRECISION,
             )  # fmt: skip
         if bias is not None:

@@ -34,7 +34,8 @@ class Tile(NamedTuple):
 # Tiles go by the kind of operands. "fast" ones have 16 bits, "float32" ones may be rounded as they
 # are read, and "odd" ones have widths that rule out vector loads. "fast" tiles count on sm_90's
 # shared memory and its products, which need no registers for operands: on every other card,
-# "portable" replaces them where it is listed.
+# "portable" replaces them where it is listed. "large float32" is for sm_90 too: the larger a tile,
+# the more products each split of a float32 number serves.
 _FEW_ROWS_PRODUCT = {
     "fast": Tile(16, 64, 128, 4, 3),
     "float32": Tile(16, 64, 64, 4, 3),
@@ -44,6 +45,7 @@ _SQUARE = {
     "fast": Tile(128, 128, 64, 8, 3, 128),
     "portable": Tile(128, 128, 64, 8, 3),
     "float32": Tile(64, 64, 32, 4, 3),
+    "large float32": Tile(128, 128, 32, 8, 3),
     "odd": Tile(32, 64, 32, 4, 3),
 }
 GROUPED = {
@@ -76,14 +78,15 @@ NARROW = {
         "busy": (Tile(128, 64, 64, 4, 2), Tile(128, 128, 32, 4, 3), Tile(128, 256, 64, 8, 2)),
         "portable": (Tile(128, 64, 64, 4, 2), Tile(128, 128, 64, 8, 2), Tile(64, 256, 32, 4, 2)),
         "mixed": _MODEST,
+        "portable mixed": _MODEST,
         "odd": _MODEST,
-        # Chained float32 products of these shapes and warps are known to run on an H100.
         "float32": (Tile(32, 64, 32, 4, 2), Tile(32, 128, 32, 4, 2)),
     },
     "backward": {
-        "fast": (Tile(64, 64, 64, 4, 5), Tile(64, 128, 32, 4, 5)),
+        "fast": (Tile(64, 64, 64, 4, 5), Tile(64, 128, 64, 4, 3)),
         "portable": _MODEST[:1],
-        "mixed": _MODEST,
+        "mixed": (Tile(64, 64, 64, 4, 2), Tile(64, 128, 64, 4, 1)),
+        "portable mixed": _MODEST,
         "odd": _MODEST[:1],
         "float32": (Tile(32, 64, 32, 4, 2),),
     },
@@ -98,14 +101,19 @@ def is_small(groups: Groups, weight: Weights) -> bool:
     return groups.rows * weight.shape[-2] * weight.shape[-1] <= SMALL_PRODUCT
 
 
-def worth_casting(groups: Groups, weight: Weights) -> bool:
-    """Whether a 16-bit copy of float32 operands is read often enough to pay for itself."""
+def is_large(groups: Groups, weight: Weights) -> bool:
+    """Whether weights are read often enough to pay for a 16-bit copy, or for the largest tiles."""
     return groups.rows > CAST_ROWS * groups.experts and not is_small(groups, weight)
 
 
-def grouped_tile(job: str, groups: Groups, *operands: Tensor | Table) -> Tile:
+def grouped_tile(job: str, groups: Groups, layer: Weights, *operands: Tensor | Table) -> Tile:
+    """`layer` gives the product's size, and `operands` its kind."""
     tiles = (GROUPED_FEW_ROWS if has_few_rows(groups) else GROUPED)[job]
-    return tiles.get(_kind(groups, operands), tiles["fast"])
+    kind = _kind(groups, operands)
+    split = groups.dtype == torch.float32 and groups.constants["PRECISION"] != "tf32"
+    if split and kind == "float32" and groups.card.architecture == 90 and is_large(groups, layer):
+        kind = "large float32"
+    return tiles.get(kind, tiles["fast"])
 
 
 def narrow_tile(
@@ -122,7 +130,7 @@ def narrow_tile(
             return None
         kind = "float32"
     elif kind == "float32":
-        kind = "mixed"
+        kind = "mixed" if groups.card.architecture == 90 else "portable mixed"
     elif kind == "fast" and (activation.seed is not None or activation.halves > 1):
         kind = "busy"
     width = max(x.shape[1], w2.shape[1])

@@ -6,8 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusemoe_kernels.ops.experts.gpu.dots import dot
 from fusemoe_kernels.ops.experts.gpu.groups import (
     Groups,
+    load_rows,
     load_tile,
     locate_stretch,
     source_rows,
@@ -15,7 +17,6 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
 )
 from fusemoe_kernels.ops.experts.gpu.tiles import grouped_tile, stretch_span
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
-from fusemoe_kernels.runtime.triton_math import dot
 
 
 class Layer(NamedTuple):
@@ -36,7 +37,7 @@ def weight_parts(
     one, other = first or second, second or first  # a missing layer gets no programs
     if one is None or other is None:
         return None, None, 1
-    tile = grouped_tile("weight gradient", groups, *one[:2], *other[:2])
+    tile = grouped_tile("weight gradient", groups, one.gradient, *one[:2], *other[:2])
     if gather:  # Triton shares the stages between the indices and the rows that they point to
         tile = tile._replace(stages=2 * tile.stages - 1)
     first_blocks, second_blocks = (
@@ -113,18 +114,32 @@ def _weight_grad_kernel(
         height, width = tl.where(second, M2, M1), tl.where(second, N2, N1)
         m = index // tl.cdiv(width, BN) * BM + tl.arange(0, BM)
         n = index % tl.cdiv(width, BN) * BN + tl.arange(0, BN)
-        total = tl.zeros([BM, BN], tl.float32)
-        if count > 0:  # ptxas serializes the products of a loop that might not run
-            for start in range(0, count, BR):
-                rows, used = first + start + tl.arange(0, BR), tl.arange(0, BR) < count - start
-                sources = source_rows(choices, rows, used, K)
-                left_tile = load_tile(left, rows, used, m, m < height, height, DTYPE)
-                right_tile = load_tile(right, sources, used, n, n < width, width, DTYPE)
-                total = dot(tl.trans(left_tile), right_tile, total, PRECISION)
+        m_exist = (m < height) | (M1 % BM + M2 % BM == 0)
+        n_exist = (n < width) | (N1 % BN + N2 % BN == 0)
+        left, right = left + first * height, right + n
+        if choices is None:
+            right += first * width
+        else:
+            choices += first
+        # The rows that fill no step go first, so that the loop needs no masks.
+        total, rest = tl.zeros([BN, BM], tl.float32), count % BR
+        steps = tl.arange(0, BR)
+        if rest > 0:
+            sources = source_rows(choices, tl.minimum(steps, rest - 1), K)
+            left_tile = load_tile(left, steps, steps < rest, m, m_exist, height, DTYPE)
+            right_tile = load_rows(right, n_exist, sources, steps < rest, width, DTYPE)
+            total = dot(tl.trans(right_tile), left_tile, None, PRECISION)
+        if count > rest:  # ptxas serializes the products of a loop that might not run
+            for start in range(rest, count, BR):
+                sources = source_rows(choices, start + steps, K)
+                step_left = left + tl.cast(start, tl.int64) * height
+                left_tile = load_tile(step_left, steps, None, m, m_exist, height, DTYPE)
+                right_tile = load_rows(right, n_exist, sources, None, width, DTYPE)
+                total = dot(tl.trans(right_tile), left_tile, total, PRECISION)
 
         at = piece.to(tl.int64) * height * width
         if second:
             if parts2 is not None:
-                store_tile(parts2 + at, n, n < N2, m, m < M2, M2, tl.trans(total))
+                store_tile(parts2 + at, n, n < N2, m, m < M2, M2, total)
         elif parts1 is not None:
-            store_tile(parts1 + at, m, m < M1, n, n < N1, N1, total)
+            store_tile(parts1 + at, m, m < M1, n, n < N1, N1, tl.trans(total))
