@@ -40,7 +40,7 @@ from fusemoe_kernels.ops.attention.gpu.pieces import (
 
 @triton.jit(do_not_specialize=[*VARYING, "part_words"])
 def cell_backward_kernel(
-    sum_grads: tl.tensor,  # [B, H, query tiles, words] slabs of scratch
+    slabs: tl.tensor,  # scratch: for each program, one slab for each word of its channels
     part_words: tl.tensor,  # the words of channels that make one part
     value: tl.tensor,  # [B, Lk, C]
     summary: tl.tensor,
@@ -81,6 +81,7 @@ def cell_backward_kernel(
     WALKERS: tl.constexpr,
 ) -> None:
     """A tile has WALKERS rows for each of BK keys, so that very few keys still fill it."""
+    SLAB: tl.constexpr = 3 * CHUNK * BQ
     ADDS: tl.constexpr = seed is None  # to what the tensor cores have left in the parts
     width, channel_tiles = padded(channels), tl.cdiv(channels, part_words * CHUNK)
     rest, b = unravel(tl.program_id(0), batch)
@@ -93,12 +94,12 @@ def cell_backward_kernel(
     rest, channel_tile = unravel(rest, channel_tiles)
     key_split, query_split = unravel(rest, query_splits)
     head, length = b * heads + h, live_length(ends, keys)
-    d, all_words = head_tile * BD + tl.arange(0, BD), tl.cdiv(channels, CHUNK)
+    d = head_tile * BD + tl.arange(0, BD)
     _, faint_flags, own_peaks = peaks_of(peaks, head, queries, width, True)
     query = head_start(query, b, h, query_batch, query_head, UNIT)
     key = head_start(key, b, h, key_batch, key_head, UNIT)
     value += b.to(tl.int64) * value_batch
-    sum_grads += head.to(tl.int64) * tl.cdiv(queries, BQ) * BQ * all_words * 3 * CHUNK
+    slabs += tl.program_id(0).to(tl.int64) * tl.minimum(part_words, tl.cdiv(channels, CHUNK)) * SLAB
     part = key_split * channel_tiles + channel_tile
     query_parts = part_of(query_parts, part, head, batch * heads, queries, D)
     part = query_split * channel_tiles + channel_tile
@@ -118,20 +119,20 @@ def cell_backward_kernel(
         i = first_query + tl.arange(0, BQ)
         asked, q_rows = i < queries, rows_at(query, i, query_row, UNIT)
         flags = faint_flags + tl.cast(first_query // QUERY_GROUP, tl.int64) * width
-        slabs = sum_grads + tl.cast(first_query, tl.int64) * all_words * 3 * CHUNK
+        tl.debug_barrier()  # after the last queries' slabs were read, and their parts stored
         any_taken = tl.zeros([CHUNK], tl.int1)
         for first in tl.range(start, end, CHUNK, num_stages=1):
             word = first + tl.arange(0, CHUNK)
             taken = is_taken(flags, word, channels, seed)
             any_taken |= taken
             _write_slab(
-                slabs + first * 3 * BQ,
+                slabs + (first - start) // CHUNK * SLAB,
                 output_rows(grad, b, h, i, heads, queries, channels),
                 stats_rows(stats, head, i, queries, width, True),
                 rows_at(own_peaks, i, width, 1),
                 *(asked, word, taken, kept_scale, width),
             )
-        tl.debug_barrier()  # before the slabs are read, and before adding to the parts
+        tl.debug_barrier()  # other threads read them
         q = load_tile(q_rows, asked, d, D)
         q_scored, q_pieces = score_factor(q, PIECES), split(q, PIECES)
 
@@ -159,7 +160,7 @@ def cell_backward_kernel(
                     taken_bits = is_taken(flags, first + place, channels, seed).to(tl.uint64)
                     bits &= tl.sum(taken_bits << place.to(tl.uint64))
                 score_grads = _walk_word(
-                    *(score_grads, scores, bits, slabs + first * 3 * BQ),
+                    *(score_grads, scores, bits, slabs + (first - start) // CHUNK * SLAB),
                     *(
                         rows_at(rows_at(value, j, value_row, 1), first, value_column, 1),
                         value_column,
@@ -228,10 +229,7 @@ def _write_slab(
     kept_scale: tl.tensor,
     width: tl.tensor,
 ) -> None:
-    """Each channel's peak and the gradients of its two sums, for the steps to gather.
-
-    Programs that take other keys of this head store the same numbers in the same places.
-    """
+    """Each channel's peak and the gradients of its two sums, for the steps to gather."""
     wanted, c = asked[:, None] & taken[None, :], word[None, :]
     inverse = -tl.load(own_stats[:, None] + width + c, wanted, 0.0).to(tl.float32)
     top = tl.load(grad_rows[:, None] + c, wanted, 0.0).to(tl.float32) * inverse * kept_scale

@@ -210,9 +210,11 @@ def attend_backward(
         call.launch(tensor_backward_kernel, lead, programs, packed, summary, *parts, **sizes)
     if call.on_cells:
         tile = call.tiles.cell_backward
-        words, rows = ceil_div(call.channels, CHUNK), ceil_div(call.queries, tile.queries)
-        sum_grads = peaks.new_empty(heads, rows * tile.queries, words, 3, CHUNK)
-        own = sum_grads, ceil_div(lead.channels, CHUNK), *call.cell_arguments, *parts
+        words = ceil_div(lead.channels, CHUNK)
+        slabs = peaks.new_empty(
+            programs, min(words, ceil_div(call.channels, CHUNK)), 3, CHUNK, tile.queries
+        )
+        own = slabs, words, *call.cell_arguments, *parts
         call.launch(
             cell_backward_kernel,
             tile,
