@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -50,6 +51,13 @@ def on_the_simulator():
         int(os.environ["FUSEMOE_SIMULATE"]), backwards="FUSEMOE_BACKWARDS" in os.environ
     ):
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_recordings():
+    """A test that changes the tiles must not replay another test's launches."""
+    if module := sys.modules.get("fusemoe_kernels.runtime.triton_launch"):
+        module._recordings.clear()
 
 
 @pytest.fixture
