@@ -1,7 +1,7 @@
 """A pool of experts that is spread over several ranks."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -41,6 +41,7 @@ class ShardedExperts(Experts):
     copies: DeviceMesh | None = None  # under DDP, the ranks that own the same experts as this one
     hosts: Hosts | None = None  # where ranks agree on a capacity, at each call
     fixed_capacity: int | None = None  # or the one that follows from max_tokens
+    chunks = 1  # one chunk's rows travel while another's experts work
     in_step = False  # whether something is known to average the other parameters' gradients
 
     def __init__(self) -> None:
@@ -78,19 +79,22 @@ class ShardedExperts(Experts):
             anchor = weights if weights.requires_grad else cast(DTensor, self.w2).to_local()
             x = x + anchor[:0].sum()
         exchange = self._prepare(plan, capacity)
-        rows = exchange.send(dispatch(x.to(autocast_dtype(x)), exchange.plan))
-        y = expert_ffn(
-            rows,
-            torch.ones_like(exchange.owners, dtype=torch.float32),
-            route(exchange.owners, len(self.own_experts)),
-            self._local(self.w1),
-            None if self.b1 is None else self._local(self.b1),
-            self._local(self.w2),
-            None if self.b2 is None else self._local(self.b2),
-            activation=self.activation,
-            dropout_p=self.dropout if self.training else 0.0,
-        )
-        return combine(exchange.send_back(y), weights, exchange.plan)
+        rows = dispatch(x.to(autocast_dtype(x)), exchange.plan)
+        sizes = [chunk.experts for chunk in exchange.chunks]
+        w1, b1, w2, b2 = (self._local(p, sizes) for p in (self.w1, self.b1, self.w2, self.b2))
+
+        def compute(number: int, arrived: Tensor) -> Tensor:
+            owners = exchange.chunks[number].owners
+            return expert_ffn(
+                arrived,
+                torch.ones_like(owners, dtype=torch.float32),
+                route(owners, sizes[number]),
+                *(w1[number], b1[number], w2[number], b2[number]),
+                activation=self.activation,
+                dropout_p=self.dropout if self.training else 0.0,
+            )
+
+        return combine(exchange.round_trip(rows, compute), weights, exchange.plan)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -104,7 +108,8 @@ class ShardedExperts(Experts):
                 init_linear(*([shard[expert - own.start] for shard in shards] if kept else spare))
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, ranks={ranks_of(self.mesh)}, own={self.own_experts}"
+        sharding = f"ranks={ranks_of(self.mesh)}, own={self.own_experts}, chunks={self.chunks}"
+        return f"{super().extra_repr()}, {sharding}"
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         for name, own in self.named_parameters(recurse=False):
@@ -122,7 +127,7 @@ class ShardedExperts(Experts):
 
     def _prepare(self, plan: RoutingPlan, capacity: int | None) -> Exchange:
         if capacity is None:
-            return exact_exchange(plan, self.mesh)
+            return exact_exchange(plan, self.mesh, self.chunks)
         check_padded(plan, capacity)
         common = self.fixed_capacity
         if common is None:
@@ -133,13 +138,14 @@ class ShardedExperts(Experts):
                 f"the input has {plan.slots.shape[0]} tokens, more than the max_tokens given to "
                 f"expert_parallel: it needs {capacity} rows for each expert, and {common} travel"
             )
-        if common != capacity:
-            # This rank's own capacity has already decided who is dropped. This only adds padding.
-            plan = route(plan.indices, self.num_experts, capacity=common, padded=True)
-        return fixed_exchange(plan, common, self.mesh)
+        return fixed_exchange(plan, common, self.mesh, self.chunks)
 
-    def _local(self, parameter: Any) -> Tensor:
-        return _MeanGradient.apply(parameter.to_local(), self.mesh.size(), self.copies)
+    def _local(self, parameter: Any, sizes: list[int]) -> Sequence[Any]:
+        """This rank's shard, in chunks of these many experts."""
+        if parameter is None:
+            return [None] * len(sizes)
+        shard = _MeanGradient.apply(parameter.to_local(), self.mesh.size(), self.copies)
+        return shard.split(sizes) if len(sizes) > 1 else [shard]
 
 
 class _MeanGradient(torch.autograd.Function):

@@ -26,7 +26,9 @@ Layer = TypeVar("Layer", bound=nn.Module)
 
 
 @python_arguments
-def expert_parallel(layer: Layer, group: Group = None, *, max_tokens: int | None = None) -> Layer:
+def expert_parallel(
+    layer: Layer, group: Group = None, *, max_tokens: int | None = None, chunks: int = 1
+) -> Layer:
     """Shard the experts of a layer, or of all layers in a model, in place. Returns the layer.
 
     `group` is a process group or a one-dimensional mesh; by default, all ranks. They start from the
@@ -36,14 +38,18 @@ def expert_parallel(layer: Layer, group: Group = None, *, max_tokens: int | None
 
     `max_tokens` bounds the tokens that a rank gives a layer with a capacity in one call. Without
     it, the hosts agree on the size of each exchange, which CUDA graphs and `fullgraph` cannot hold.
+
+    `chunks` splits each rank's experts, so that one chunk's rows travel while another's experts
+    work, in both passes. There are no more chunks than the fewest experts that a rank owns.
     """
     if not isinstance(layer, nn.Module):
         raise TypeError(f"layer must be a module, got {type(layer).__name__}")
     if max_tokens is not None:
         check_int("max_tokens", max_tokens, 1)
+    check_int("chunks", chunks, 1)
     mesh = as_mesh(group, layer)
     pools = _find_pools(layer)
-    _check_alike(layer, max_tokens, mesh)
+    _check_alike(layer, max_tokens, chunks, mesh)
     for pool in pools:
         _check_pool(pool, mesh)
     limited = [own for own in layer.modules() if _capacity(own, 1) is not None]
@@ -57,6 +63,7 @@ def expert_parallel(layer: Layer, group: Group = None, *, max_tokens: int | None
     tensors = (*layer.parameters(), *layer.buffers())
     copy_from_first(mesh, [tensor for tensor in tensors if not isinstance(tensor, DTensor)])
     for pool in sharded:
+        pool.chunks = min(max(pool.chunks, chunks), *expert_shares(pool.num_experts, mesh.size()))
         users = [own for own in limited if own.experts is pool]
         if users and max_tokens is None:
             pool.hosts = Hosts(mesh)
@@ -95,10 +102,10 @@ def _is_pool(module: nn.Module) -> bool:
     return type(module) in (Experts, ShardedExperts)
 
 
-def _check_alike(layer: nn.Module, max_tokens: int | None, mesh: DeviceMesh) -> None:
+def _check_alike(layer: nn.Module, max_tokens: int | None, chunks: int, mesh: DeviceMesh) -> None:
     """Ranks that differ would later hang or exchange garbage, so all of them raise here."""
     tensors = (*layer.named_parameters(), *layer.named_buffers())
-    own = [f"max_tokens={max_tokens}"]
+    own = [f"max_tokens={max_tokens}", f"chunks={chunks}"]
     own += [
         f"{name} {list(tensor.shape)} {tensor.dtype}" + " frozen" * (not tensor.requires_grad)
         for name, tensor in tensors
