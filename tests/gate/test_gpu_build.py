@@ -29,7 +29,7 @@ def fifty_lengths():
 
 def largest_tiles():
     step(64, 256, 64, 4, (BF16, BF16), loss=None)
-    step(64, 128, 16, 4, (F32, F32), loss=None)
+    step(16384, 128, 16, 4, (F32, F32), loss=None)
 
 
 def every_tile():
@@ -37,6 +37,9 @@ def every_tile():
     step(3072, 128, 16, 4, (BF16, BF16))
     step(3072, 128, 16, 4, (BF16, F32), noisy=True)
     step(49152, 256, 8, 2, (BF16, BF16), "laplace_l1", None)
+    step(49152, 256, 8, 2, (BF16, BF16), loss=None)
+    step(16384, 256, 130, 2, (BF16, BF16), loss=None)
+    step(16384, 256, 16, 2, (torch.float16, F32), loss=None)
     step(32, 18432, 16, 4, (BF16, BF16), loss="entropy")
     step(8192, 256, 64, 4, (BF16, F32), loss="switch")
     step(4096, 256, 32, 1, (F32, F32), "gaussian", "usage")

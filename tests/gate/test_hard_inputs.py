@@ -38,6 +38,14 @@ def test_tokens_in_tight_clusters(target, dtype):
 
 
 @on_targets(MAIN_TARGETS)
+def test_small_centroids_keep_the_digits_of_the_tokens_gradient(target, dtype):
+    """A token's two pairs then pull it almost equally, in opposite directions."""
+    x = leaf(23, 41, device=target.device, dtype=dtype)
+    centroids = leaf(3, 41, device=target.device, dtype=dtype, scale=0.01)
+    assert_gate_is_right(fk.topk_gate, ("weights",), x=x, centroids=centroids, k=2)
+
+
+@on_targets(MAIN_TARGETS)
 @distances
 @pytest.mark.parametrize("scale", [0, 1])
 def test_a_token_on_a_centroid_has_distance_and_gradient_0(target, dtype, kind, scale):

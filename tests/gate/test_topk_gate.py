@@ -1,5 +1,7 @@
 """topk_gate against float64: every kind, dtype, option and regime of sizes."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 import fusemoe_kernels as fk
 from fusemoe_kernels.ops.gate.gating import GATES
 from tests.gate.cases import MAIN_TARGETS, assert_gate_is_right, gate_inputs, leaf
-from tests.support.targets import CPU, OLDER_CPUS, on_targets
+from tests.support.targets import CPU, OLDER_CPUS, TRITON, on_targets
 
 each_kind = pytest.mark.parametrize("kind", GATES)
 
@@ -52,6 +54,31 @@ def test_noise_mask_and_normalization(target, k, normalize, used):
 def test_sizes(target, tokens, width, experts, k, kind):
     inputs = gate_inputs(tokens, width, experts, target.device)
     assert_gate_is_right(fk.topk_gate, **inputs, k=k, kind=kind)
+
+
+@on_targets(TRITON)
+@pytest.mark.parametrize(
+    ("experts", "kind"),
+    [
+        (7, "laplace"),
+        *[
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(7, "laplace_l1"), (13, "softmax"), (40, "gaussian"), (70, "laplace")]
+        ],
+    ],
+)
+def test_the_tiles_of_a_busy_card(target, dtype, experts, kind):
+    """With a card of one processor, a program also walks several tiles of tokens."""
+    from fusemoe_kernels.ops.gate.gpu import launchers
+
+    inputs = gate_inputs(100, 144, experts, target.device, dtype)
+    inputs["x"].detach()[70] = 1.02 * inputs["centroids"].detach()[1]  # its part is redone by pairs
+    token_mask = torch.arange(100, device=target.device) % 9 > 0
+    small_card = launchers.card(inputs["x"].device)._replace(processors=1)
+    with mock.patch.object(launchers, "card", lambda _: small_card):
+        assert_gate_is_right(
+            fk.topk_gate, ("weights",), **inputs, token_mask=token_mask, k=2, kind=kind
+        )
 
 
 @on_targets(CPU + OLDER_CPUS)

@@ -54,16 +54,17 @@ def _direct_sums(
     spreads its columns over threads, which then shuffle in every step.
     """
     RUN: tl.constexpr = 128 // x_rows.dtype.element_ty.primitive_bitwidth
-    runs = tl.arange(0, BD // RUN)[None, :, None] * RUN + tl.arange(0, RUN)
     totals = (tl.zeros((x_rows.shape[0], BD // RUN), tl.float32),) * BE
     for first in range(start, end, BD):
-        d = (first + runs).to(tl.int64)
-        x = load_float(x_rows[:, :, None] + d * x_step, real[:, :, None] & (d < end))
+        columns = first + tl.arange(0, BD)[None, :]
+        d, inside = columns.to(tl.int64), columns < end
+        x = load_float(x_rows + d * x_step, real & inside)
         updated = ()
         for j in tl.static_range(BE):
             row = first_centroid + tl.minimum(j, experts - 1).to(tl.int64) * centroid_stride
-            centroid = tl.load(row + d * centroid_step, d < end, other=0.0).to(tl.float32)
-            total = totals[j] + tl.sum(_terms(x, centroid, GATE), 2)
+            centroid = load_float(row + d * centroid_step, inside)
+            runs = tl.reshape(_terms(x, centroid, GATE), (x.shape[0], BD // RUN, RUN))
+            total = totals[j] + tl.sum(runs, 2)
             updated += (total,)  # type: ignore[assignment]
         totals = updated
     places = tl.arange(0, BE)[None, :]
@@ -91,9 +92,10 @@ def _expanded_sums(
     x_squares = tl.zeros((x_rows.shape[0], BD // _RUN), tl.float32)
     centroid_squares = tl.zeros((centroid_rows.shape[0], BD // _RUN), tl.float32)
     for first in range(start, end, BD):
-        d = (first + tl.arange(0, BD)[None, :]).to(tl.int64)
-        x = tl.load(x_rows + d * x_step, real & (d < end), other=0.0)
-        centroids = tl.load(centroid_rows + d * centroid_step, known & (d < end), other=0.0)
+        columns = first + tl.arange(0, BD)[None, :]
+        d, inside = columns.to(tl.int64), columns < end
+        x = tl.load(x_rows + d * x_step, real & inside, other=0.0)
+        centroids = tl.load(centroid_rows + d * centroid_step, known & inside, other=0.0)
         if x.dtype == centroids.dtype:
             products = dot(x, tl.trans(centroids), products, "tf32x3")
         else:
@@ -181,11 +183,14 @@ def gate_kernel(
     BD: tl.constexpr,
 ) -> None:
     program, panels, blocks = tl.program_id(0), tl.cdiv(experts, BE), tl.cdiv(tokens, BT)
+    if partials is None:  # known when compiling, which saves the divisions below
+        panels, splits = 1, 1
     first_expert, split = program % panels * BE, program // panels % splits
     block = program // panels // splits
     group = (block // blocks).to(tl.int64)
-    t = (block % blocks).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
-    rows, live = group * tokens + t, t < tokens
+    first, within = (block % blocks).to(tl.int64) * BT, tl.arange(0, BT)[:, None]
+    t, live = first + within, within < tl.minimum(tokens - first, BT).to(tl.int32)
+    rows = group * tokens + t
     real = unmasked(token_mask, rows, live)
 
     x_rows = x + group * x_group_stride + t * x_stride

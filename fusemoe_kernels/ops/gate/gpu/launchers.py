@@ -10,7 +10,7 @@ from fusemoe_kernels.runtime.triton_parts import add_parts
 _SOFTMAX, _LAPLACE_L1 = select.SOFTMAX.value, select.LAPLACE_L1.value
 _LONGEST_SPLIT = 1024  # columns in one float32 sum
 _SHORTEST_SPLIT = 256
-_LONGEST_PART = 16384  # tokens in one program's float32 sums
+_LONGEST_PART = 4096  # tokens in one program's float32 sums, which tensor cores truncate
 _ONE_PROGRAM_LOGITS = 2**16  # up to here, a second launch costs more than one program's time
 
 
@@ -31,6 +31,22 @@ def _row_tile(experts: int, elements: int) -> dict[str, int]:
     return {"BT": rows, "BE": columns, "warps": max(4, rows * columns // 256)}
 
 
+def _is_busy(x: Tensor) -> bool:
+    """Whether large tiles, which do less work in all, still leave no processor idle."""
+    return _groups(x) * x.shape[-2] >= 64 * card(x.device).processors
+
+
+def _backward_tile(x: Tensor, centroids: Tensor, gate: int) -> tuple[int, int, int]:
+    """Tokens, experts and columns. Each tile of columns works out its tokens' factors again."""
+    narrow = torch.float32 not in (x.dtype, centroids.dtype)
+    compact = x.dtype == centroids.dtype == torch.bfloat16 and gate != _LAPLACE_L1  # no tf32 copies
+    panel = tile_size(centroids.shape[-2], 8 if narrow else 16, 64 if compact else 32)
+    if gate == _LAPLACE_L1 or (panel == 32 and not compact) or (panel < 32 and not _is_busy(x)):
+        return 32, panel, 64
+    widest = 256 if compact and panel == 8 else 128
+    return 16 if panel == 64 else 32, panel, tile_size(x.shape[-1], 64, widest)
+
+
 def gate_forward(
     x: Tensor,
     centroids: Tensor,
@@ -47,10 +63,15 @@ def gate_forward(
     groups, (tokens, width), experts = _groups(x), x.shape[-2:], centroids.shape[-2]
     narrow = x.dtype == centroids.dtype != torch.float32  # their products are exact in float32
     expanded = gate != _LAPLACE_L1 and (narrow or experts > 16)
-    if expanded:
-        block, panel, columns = 32, tile_size(experts, 16, 64), 64 if narrow else 32
-    else:
+    busy, stages = _is_busy(x), 2
+    if not expanded:
         block, panel, columns = 32, tile_size(experts, 2, 16), 128 // x.element_size()
+        block *= 2 if busy and panel <= 8 else 1  # more rows share each load of a centroid
+    elif not narrow:
+        block, panel, columns = 32, tile_size(experts, 16, 64), 32
+    else:
+        panel = tile_size(experts, 8, 64)
+        block, columns, stages = (64, 64, 2) if busy else (32, 128, 1)
     programs = groups * ceil_div(tokens, block) * ceil_div(experts, panel)
     if programs == 0:
         return
@@ -73,6 +94,7 @@ def gate_forward(
         BT=block,
         BE=panel,
         BD=columns,
+        stages=stages,
     )
     if fused:
         return
@@ -108,8 +130,7 @@ def gate_backward(
     centroids_grad: Tensor,
 ) -> None:
     groups, (tokens, width), experts = _groups(x), x.shape[-2:], centroids.shape[-2]
-    block, panel = 32, tile_size(experts, 16, 32)
-    columns = 128 if x.dtype != torch.float32 and panel == 16 else 64
+    block, panel, columns = _backward_tile(x, centroids, gate)
     blocks, panels = ceil_div(tokens, block), ceil_div(experts, panel)
     tiles = groups * ceil_div(width, columns)
     if tiles == 0:
@@ -126,7 +147,6 @@ def gate_backward(
             GATE=gate,
             K=indices.shape[-1],
             OVER_ALL=over_all,
-            PRECISION="tf32x3" if x.dtype == torch.float32 else "tf32",
             PANELS=panels if partials is None else 1,
             BT=block,
             BE=panel,
@@ -138,8 +158,9 @@ def gate_backward(
     if wants_x and not together:
         run(x_grad, None, blocks, block)
     if wants_centroids:
-        wanted = ceil_div(4 * card(x.device).processors, tiles * panels)
-        part_tokens = min(max(1, ceil_div(blocks, wanted)) * block, _LONGEST_PART)
+        resident = 4 if columns == 64 else 2  # programs whose registers fit one processor
+        wanted = ceil_div(resident * card(x.device).processors, tiles * panels)
+        part_tokens = min(max(1, ceil_div(tokens, 32 * wanted)) * 32, _LONGEST_PART)
         parts, size = max(1, ceil_div(tokens, part_tokens)), centroids.numel()
         partials = centroids_grad if parts == 1 else logits.new_empty(parts, size)
         run(x_grad if together else None, partials, parts, part_tokens)

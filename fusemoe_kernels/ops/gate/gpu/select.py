@@ -43,7 +43,9 @@ def rank_experts(values: tl.tensor, e: tl.tensor, experts: int, PLACES: tl.const
     keys = tl.where(e < experts, keys, _TAKEN)
     ranks = tl.full(values.shape, PLACES, tl.int32)
     for place in range(PLACES):
-        wins = e == tl.argmax(keys, 1)[:, None]
+        # Two plain reductions cost less than argmax, which moves and compares pairs.
+        highest = keys == tl.max(keys, 1, keep_dims=True)
+        wins = e == tl.min(tl.where(highest, e, experts), 1, keep_dims=True)
         ranks = tl.where(wins, place, ranks)
         keys = tl.where(wins, _TAKEN, keys)
     return ranks
@@ -80,7 +82,9 @@ def store_choices(
         sums = -sums
     else:
         tl.static_assert(GATE == SOFTMAX, "unknown gate")
-    values = tl.where(real, tl.div_rn(sums, tl.full(sums.shape, temperature, tl.float32)), 0.0)
+    if temperature != 1:
+        sums = tl.div_rn(sums, tl.full(sums.shape, temperature, tl.float32))
+    values = tl.where(real, sums, 0.0)
     at = rows * experts + e
     tl.store(logits + at, values, live & (e < experts))
     if noise is not None:
