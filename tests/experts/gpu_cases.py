@@ -37,13 +37,13 @@ ALIGNED = [
     Case(MANY, (128, 128, 128), torch.float16, NARROW, dropout_p=0),
     Case(MANY, (256, 136, 200), torch.bfloat16, RECOMPUTED),
     Case(MANY, (128, 72, 72), torch.float32, NARROW, autocast=torch.float16),
+    Case(MANY, (128, 40, 72), torch.float32, RECOMPUTED),
 ]
 CASES = [
     *ALIGNED,
     Case(MANY, (72, 72, 128), torch.bfloat16, NARROW),
     Case(MANY, (37, 73, 29), torch.float16, NARROW),
     Case(MANY, (36, 72, 28), torch.float32, NARROW),
-    Case(MANY, (128, 40, 72), torch.float32, RECOMPUTED),
     Case(MANY, (132, 64, 8), torch.float32, GENERAL),
     Case(MANY, (264, 136, 136), torch.float16, GENERAL),
     Case((67, 1), (259, 67, 33), torch.bfloat16, GENERAL),
@@ -51,7 +51,7 @@ CASES = [
     Case(FEW, (260, 68, 36), torch.float32, GENERAL),
     Case(FEW, (259, 67, 33), torch.float16, GENERAL),
 ]
-# Only aligned 16-bit products take other tiles on other cards.
+# Only these take other tiles on other cards.
 CARD_CASES = [(90, case) for case in CASES] + [(86, case) for case in ALIGNED]
 
 

@@ -62,25 +62,23 @@ GROUPED_FEW_ROWS = {
     "hidden gradient": _FEW_ROWS_PRODUCT,
     "weight gradient": {
         "fast": Tile(64, 128, 16, 4, 1),
-        "float32": Tile(32, 128, 16, 4, 1),
+        "float32": Tile(64, 128, 16, 4, 1),
         "odd": Tile(32, 128, 16, 4, 1),
     },
 }
 
 # A narrow tile serves tokens up to its width. Forward, a program takes `height` rows through
-# `depth` hidden units at a step; "busy" leaves registers for dropout or swiglu. Backward, it takes
-# `height` hidden units through `depth` rows at a step. Here "float32" means float32 products, and
-# "mixed" operands are rounded to 16 bits.
+# `depth` hidden units at a step. Backward, it takes `height` hidden units through `depth` rows at a
+# step. Here "float32" means float32 products, and "mixed" operands are rounded to 16 bits.
 _MODEST = (Tile(64, 64, 32, 4, 2), Tile(64, 128, 32, 4, 2))
 NARROW = {
     "forward": {
-        "fast": (Tile(128, 64, 64, 4, 2), Tile(128, 128, 64, 4, 2), Tile(128, 256, 64, 8, 2)),
-        "busy": (Tile(128, 64, 64, 4, 2), Tile(128, 128, 32, 4, 3), Tile(128, 256, 64, 8, 2)),
+        "fast": (Tile(128, 64, 64, 4, 2), Tile(128, 128, 64, 8, 2, 128), Tile(128, 256, 64, 8, 2)),
         "portable": (Tile(128, 64, 64, 4, 2), Tile(128, 128, 64, 8, 2), Tile(64, 256, 32, 4, 2)),
         "mixed": _MODEST,
-        "portable mixed": _MODEST,
         "odd": _MODEST,
-        "float32": (Tile(32, 64, 32, 4, 2), Tile(32, 128, 32, 4, 2)),
+        "float32": (Tile(32, 64, 32, 4, 2), Tile(64, 128, 32, 4, 2)),
+        "portable float32": (Tile(32, 64, 32, 4, 2), Tile(32, 128, 32, 4, 2)),
     },
     "backward": {
         "fast": (Tile(64, 64, 64, 4, 5), Tile(64, 128, 64, 4, 3)),
@@ -130,9 +128,9 @@ def narrow_tile(
             return None
         kind = "float32"
     elif kind == "float32":
-        kind = "mixed" if groups.card.architecture == 90 else "portable mixed"
-    elif kind == "fast" and (activation.seed is not None or activation.halves > 1):
-        kind = "busy"
+        kind = "mixed"
+    if groups.card.architecture != 90 and f"portable {kind}" in NARROW[job]:
+        kind = f"portable {kind}"
     width = max(x.shape[1], w2.shape[1])
     for tile in NARROW[job].get(kind, NARROW[job]["fast"]):
         if width <= tile.width:
