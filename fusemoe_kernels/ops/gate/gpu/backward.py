@@ -124,7 +124,7 @@ def _by_expert(total: tl.tensor, BE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _load_centroids(share: Share, e: tl.tensor) -> tl.tensor:
     pointers = share.centroids + e.to(tl.int64) * share.centroid_stride
-    known = (e >= 0) & (e < share.experts)
+    known = e.to(tl.uint32) < share.experts  # -1 is not
     return tl.load(pointers, known & (share.d < share.width), other=0.0)
 
 
