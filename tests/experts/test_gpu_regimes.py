@@ -190,12 +190,19 @@ def test_a_size_of_zero(target, sizes, dtype):
     assert_matches_reference(fk.grouped_linear, **linear_inputs(plan, *sizes[1:3], dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("centre", [-3.0, 0.0, 3.0])
-def test_the_16_bit_gelu_keeps_its_digits_where_units_are_nearly_off(target, centre):
-    inputs = ffn_inputs(plan_with_counts(target.device, [16]), 16, 64, 16, torch.float16)
+def test_gelu_keeps_its_digits_where_units_are_nearly_off(target, centre, dtype):
+    inputs = ffn_inputs(plan_with_counts(target.device, [16]), 16, 64, 16, dtype)
     inputs["b1"].detach().fill_(centre)
     inputs["b2"].detach().zero_()
     inputs["w1"].detach().mul_(0.2)
+    assert_matches_reference(fk.expert_ffn, **inputs)
+
+
+def test_a_bias_of_minus_infinity_switches_a_unit_off(target):
+    inputs = ffn_inputs(plan_with_counts(target.device, [16]), 16, 64, 16, torch.float16, "relu")
+    inputs["b1"].detach()[:, ::3] = -torch.inf
     assert_matches_reference(fk.expert_ffn, **inputs)
 
 
