@@ -1,8 +1,9 @@
 """The backward pass over the observed cells, for dropout and for faint channels.
 
 Each row of a tile is a key that walks through its own cells, and the columns are queries. A step
-gathers, for each row, its channel's peaks and the gradients of its two sums. So a key is scored
-once, and the gradient of its scores is whole before the products carry it on.
+gathers, for each row, its channel's peaks and the gradients of its two sums, from a slab of scratch
+that the program wrote for one word of channels. So a key is scored once, and the gradient of its
+scores is whole before the products carry it on.
 """
 
 import triton
@@ -111,9 +112,8 @@ def cell_backward_kernel(
     end = tl.minimum(start + part_words * CHUNK, channels)
     row = tl.arange(0, BK * WALKERS)
     # A key's walkers take every WALKERS-th channel.
-    own_bits = tl.full([], (2**64 - 1) // (2**WALKERS - 1), tl.uint64) << (row % WALKERS).to(
-        tl.uint64
-    )
+    spaced_ones = tl.full([], (2**64 - 1) // (2**WALKERS - 1), tl.uint64)
+    own_bits = spaced_ones << (row % WALKERS).to(tl.uint64)
 
     for first_query in tl.range(query_split * BQ, queries, query_splits * BQ, num_stages=1):
         i = first_query + tl.arange(0, BQ)
@@ -140,14 +140,11 @@ def cell_backward_kernel(
         last_key = tl.where(tl.max(any_taken.to(tl.int32)) > 0, length, 0)
         for first_key in tl.range(key_split * BK, last_key, key_splits * BK, num_stages=1):
             j = first_key + row // WALKERS
-            bias, k_rows = (
-                tl.load(biases + j, j < length, -float("inf")),
-                rows_at(key, j, key_row, UNIT),
-            )
-            k = load_tile(k_rows, bias == 0, d, D)  # a key that is not live may hold NaN
-            scores = dot_heads(
-                score_factor(k, PIECES), k_rows, bias == 0, q_scored, q_rows, asked, D, True
-            )
+            bias = tl.load(biases + j, j < length, -float("inf"))
+            live, k_rows = bias == 0, rows_at(key, j, key_row, UNIT)
+            k = load_tile(k_rows, live, d, D)  # a key that is not live may hold NaN
+            k_scored = score_factor(k, PIECES)
+            scores = dot_heads(k_scored, k_rows, live, q_scored, q_rows, asked, D, MIRRORED=True)
             scores = tl.fma(scores, scale * LOG2_E, bias[:, None])
             # [BQ / 4, rows, 4], so that one thread has one row and reads vectors of queries.
             scores = scores.reshape(BK * WALKERS, BQ // 4, 4).permute(1, 0, 2)
@@ -160,19 +157,18 @@ def cell_backward_kernel(
                     taken_bits = is_taken(flags, first + place, channels, seed).to(tl.uint64)
                     bits &= tl.sum(taken_bits << place.to(tl.uint64))
                 score_grads = _walk_word(
-                    *(score_grads, scores, bits, slabs + (first - start) // CHUNK * SLAB),
-                    *(
-                        rows_at(rows_at(value, j, value_row, 1), first, value_column, 1),
-                        value_column,
-                    ),
+                    score_grads,
+                    scores,
+                    bits,
+                    slabs + (first - start) // CHUNK * SLAB,
+                    rows_at(rows_at(value, j, value_row, 1), first, value_column, 1),
+                    value_column,
                     None if value_parts is None else rows_at(value_parts, j, channels, 1) + first,
                     head_tile == 0,
-                    *(
-                        seed,
-                        (head.to(tl.int64) * keys + j) * channels + first,
-                        first_query,
-                        threshold,
-                    ),
+                    seed,
+                    (head.to(tl.int64) * keys + j) * channels + first,
+                    first_query,
+                    threshold,
                 )
             pieces = split(score_grads.permute(1, 0, 2).reshape(BK * WALKERS, BQ), PIECES)
             q_grad = add_product(transposed(pieces), split(k, PIECES), q_grad)

@@ -107,9 +107,8 @@ def tensor_backward_kernel(
             bias = tl.load(biases + j)
             live, k_rows = bias == 0, rows_at(key, j, key_row, UNIT)
             k = load_tile(k_rows, live, d, D)  # a key that is not live may hold NaN
-            scores = dot_heads(
-                score_factor(k, PIECES), k_rows, live, q_scored, q_rows, asked, D, True
-            )
+            k_scored = score_factor(k, PIECES)
+            scores = dot_heads(k_scored, k_rows, live, q_scored, q_rows, asked, D, MIRRORED=True)
             scores = tl.fma(scores, scale * LOG2_E, bias[:, None])
             # A recomputed score may exceed its saved peak by a rounding.
             weights = tl.exp2(tl.minimum(scores - peak, 0.0))
