@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.ops.experts.kernels import EXPERTS
+from fusemoe_kernels.ops.experts.operators import EXPERTS
 from fusemoe_kernels.runtime.backend import explain_backend, use_backend
 
 TOLERANCES = {torch.float32: 3e-6, torch.float16: 2e-3, torch.bfloat16: 1e-2}

@@ -11,13 +11,13 @@ from tqdm import tqdm
 import fusemoe_kernels as fk
 from fusemoe_kernels.accuracy import TOLERANCES, Comparison, compare
 from fusemoe_kernels.ops.attention.embedding import embed_series
-from fusemoe_kernels.ops.attention.kernels import ATTENTION
+from fusemoe_kernels.ops.attention.operators import ATTENTION
 from fusemoe_kernels.ops.attention.reference import observed_cells, score_scale
-from fusemoe_kernels.ops.experts.kernels import EXPERTS
-from fusemoe_kernels.ops.gate.kernels import GATE
-from fusemoe_kernels.ops.routing.kernels import ROUTING
+from fusemoe_kernels.ops.experts.operators import EXPERTS
+from fusemoe_kernels.ops.gate.operators import GATE
+from fusemoe_kernels.ops.routing.operators import ROUTING
 from fusemoe_kernels.ops.tokens.functions import mix_tokens, pool_tokens, stack_tokens
-from fusemoe_kernels.ops.tokens.kernels import TOKENS
+from fusemoe_kernels.ops.tokens.operators import TOKENS
 from fusemoe_kernels.runtime.availability import native_module
 from fusemoe_kernels.runtime.backend import explain_backend
 

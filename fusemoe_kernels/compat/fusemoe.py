@@ -27,7 +27,7 @@ from fusemoe_kernels.compat.routers import (
     supply_unsaved_routers,
 )
 from fusemoe_kernels.compat.state import State, separate_slices, unstack, unstack_experts
-from fusemoe_kernels.nn.observation import Observation, observers, report
+from fusemoe_kernels.nn.moe.observation import Observation, observers, report
 from fusemoe_kernels.ops.routing.functions import combine, combine_log_mixture, route
 from fusemoe_kernels.runtime.autograd import sum_dtype
 from fusemoe_kernels.runtime.checks import (

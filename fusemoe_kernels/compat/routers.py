@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusemoe_kernels.compat.state import State, warn_once_per_load
-from fusemoe_kernels.nn.gates import MIN_NOISE_SCALE
+from fusemoe_kernels.nn.gates.top_k import MIN_NOISE_SCALE
 from fusemoe_kernels.ops.experts.per_expert import is_on_host
 from fusemoe_kernels.ops.gate.functions import balance_loss, topk_gate
 from fusemoe_kernels.ops.gate.gating import Gating

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fusemoe_kernels.data.batching import Batch, cell_mask
-from fusemoe_kernels.nn.model import FuseMoE
+from fusemoe_kernels.nn.model.fusemoe import FuseMoE
 from fusemoe_kernels.runtime.checks import check_int, check_number, check_positive, to_python
 
 STARTING_LOGIT = -2.0  # a risk of 12%

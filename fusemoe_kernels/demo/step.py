@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fusemoe_kernels.data.batching import Batch
 from fusemoe_kernels.demo.recipe import Recipe
 from fusemoe_kernels.nn.training import parameter_groups
-from fusemoe_kernels.ops.experts.kernels import EXPERTS
+from fusemoe_kernels.ops.experts.operators import EXPERTS
 from fusemoe_kernels.runtime.backend import explain_backend
 from fusemoe_kernels.runtime.checks import check_same
 from fusemoe_kernels.runtime.private import optional

@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fusemoe_kernels.distributed.collectives import sum_over
 from fusemoe_kernels.distributed.meshes import Group, as_mesh, copy_from_first
-from fusemoe_kernels.nn.kmeans_gate import kmeans_gates
+from fusemoe_kernels.nn.gates.kmeans import kmeans_gates
 
 
 @dataclass(frozen=True)

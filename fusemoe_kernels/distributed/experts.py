@@ -19,7 +19,7 @@ from fusemoe_kernels.distributed.exchange import (
 )
 from fusemoe_kernels.distributed.meshes import Hosts, ranks_of
 from fusemoe_kernels.nn.common import check_features, init_linear
-from fusemoe_kernels.nn.experts import Experts
+from fusemoe_kernels.nn.moe.experts import Experts
 from fusemoe_kernels.ops.experts.functions import expert_ffn
 from fusemoe_kernels.ops.routing.functions import combine, dispatch, route
 from fusemoe_kernels.ops.routing.plan import RoutingPlan, check_tokens, check_weights

@@ -14,11 +14,11 @@ from fusemoe_kernels.distributed.experts import ShardedExperts, live_pools
 from fusemoe_kernels.distributed.meshes import Group, Hosts, as_mesh, copy_from_first, ranks_of
 from fusemoe_kernels.distributed.optimizers import prepare_step, replaced
 from fusemoe_kernels.distributed.wrappers import adapt_averaged_model, refuse_adapters
-from fusemoe_kernels.nn.experts import Experts
-from fusemoe_kernels.nn.fusion import DenseFusion
 from fusemoe_kernels.nn.listeners import on_step, on_wrap
+from fusemoe_kernels.nn.moe.experts import Experts
+from fusemoe_kernels.nn.moe.fusion import DenseFusion
+from fusemoe_kernels.nn.moe.routed import RoutedLayer
 from fusemoe_kernels.nn.names import SavesNames
-from fusemoe_kernels.nn.routed import RoutedLayer
 from fusemoe_kernels.ops.routing.plan import expert_capacity
 from fusemoe_kernels.runtime.checks import check_int, python_arguments
 

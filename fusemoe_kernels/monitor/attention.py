@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusemoe_kernels.nn.attention import MultiTimeAttention
-from fusemoe_kernels.nn.model import FuseMoE
+from fusemoe_kernels.nn.model.fusemoe import FuseMoE
 from fusemoe_kernels.runtime.checks import check_choice
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fusemoe_kernels.data.cells import read_numbers
 from fusemoe_kernels.monitor.table import Table
 from fusemoe_kernels.monitor.tally import Tally, add_observation
-from fusemoe_kernels.nn.observation import Observation, observers
+from fusemoe_kernels.nn.moe.observation import Observation, observers
 from fusemoe_kernels.runtime.checks import check_choice, check_number, to_python
 
 

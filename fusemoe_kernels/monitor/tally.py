@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.nn.observation import Observation
+from fusemoe_kernels.nn.moe.observation import Observation
 
 
 class Tally:

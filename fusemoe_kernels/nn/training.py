@@ -7,10 +7,10 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from fusemoe_kernels.nn.common import evaluating
-from fusemoe_kernels.nn.fusion import DenseFusion
-from fusemoe_kernels.nn.gates import Gate, TopKGate
-from fusemoe_kernels.nn.missing import MissingModalities
-from fusemoe_kernels.nn.routed import RoutedLayer
+from fusemoe_kernels.nn.gates.top_k import Gate, TopKGate
+from fusemoe_kernels.nn.model.missing import MissingModalities
+from fusemoe_kernels.nn.moe.fusion import DenseFusion
+from fusemoe_kernels.nn.moe.routed import RoutedLayer
 from fusemoe_kernels.runtime.checks import check_number, python_arguments
 
 

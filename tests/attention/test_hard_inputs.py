@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fusemoe_kernels as fk
-from fusemoe_kernels.ops.attention import kernels
+from fusemoe_kernels.ops.attention import operators
 from tests.attention.cases import assert_same_bits, check, make_inputs, results
 from tests.support.targets import CPU, KERNEL_TARGETS, TRITON, on_targets
 
@@ -95,7 +95,7 @@ def test_only_faint_channels_leave_the_tensor_cores(target, gap, faint):
     query, key, value, mask = make_inputs(target.device, batch=1, channels=3, grads=()).values()
     mask[:] = torch.stack([torch.arange(9) < 4, torch.arange(9) >= 4, torch.arange(9) < 0], 1)
     shift_scores({"query": query.mul_(0.3), "key": key}, gap * (torch.arange(9) < 4))
-    *_, stats, _ = kernels.attend("triton", query, key, value, mask, None, 1.0, 0.0, False)
+    *_, stats, _ = operators.attend("triton", query, key, value, mask, None, 1.0, 0.0, False)
     # The cell kernel negates the inverse sums that it finds.
     assert (stats[0, 0, :, 16:19] < 0).any(0).nonzero().flatten().tolist() == faint
 

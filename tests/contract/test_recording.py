@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from fusemoe_kernels.ops.routing.kernels import ROUTING
+from fusemoe_kernels.ops.routing.operators import ROUTING
 from fusemoe_kernels.runtime import kernel_op, plain
 from fusemoe_kernels.runtime.recording import current, record
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fusemoe_kernels as fk
-from fusemoe_kernels.nn.kmeans_gate import kmeans_gates
+from fusemoe_kernels.nn.gates.kmeans import kmeans_gates
 from tests.nn.cases import (
     NAMES,
     WIDTH,

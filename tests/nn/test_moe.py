@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusemoe_kernels as fk
-from fusemoe_kernels.nn.choices import with_min_share
+from fusemoe_kernels.nn.gates.choices import with_min_share
 from tests.nn.cases import (
     WIDTH,
     FixedGate,

@@ -1,4 +1,4 @@
-// The attention kernels' signatures. fusemoe_kernels/ops/attention/kernels.py gives the shapes.
+// The attention kernels' signatures. fusemoe_kernels/ops/attention/operators.py gives the shapes.
 #pragma once
 
 #include "cpu/isa.h"

@@ -1,4 +1,4 @@
-// The expert kernels. fusemoe_kernels/ops/experts/kernels.py says what each computes.
+// The expert kernels. fusemoe_kernels/ops/experts/operators.py says what each computes.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-// The gate kernels' signatures. fusemoe_kernels/ops/gate/kernels.py gives the shapes.
+// The gate kernels' signatures. fusemoe_kernels/ops/gate/operators.py gives the shapes.
 // A gradient that is not wanted has no elements.
 #pragma once
 

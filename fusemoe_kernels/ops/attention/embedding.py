@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.ops.attention import kernels, reference
-from fusemoe_kernels.ops.attention.kernels import ATTENTION
+from fusemoe_kernels.ops.attention import operators, reference
+from fusemoe_kernels.ops.attention.operators import ATTENTION
 from fusemoe_kernels.runtime.autograd import apply, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend
 
@@ -49,7 +49,7 @@ class _EmbedSeries(torch.autograd.Function):
         mask: Tensor | None,
         counts: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        key_features, query_features, count_features, live = kernels.embed_series(
+        key_features, query_features, count_features, live = operators.embed_series(
             backend, times, query_times, frequencies, phases, value, mask, counts
         )
         save(ctx, backend, times, query_times, frequencies, phases, live)
@@ -60,5 +60,5 @@ class _EmbedSeries(torch.autograd.Function):
     def backward(
         ctx: Any, key_grad: Tensor, query_grad: Tensor, _: Tensor
     ) -> tuple[Tensor | None, ...]:
-        grads = kernels.embed_series_backward(ctx.backend, key_grad, query_grad, *saved(ctx))
+        grads = operators.embed_series_backward(ctx.backend, key_grad, query_grad, *saved(ctx))
         return None, None, None, *grads.unbind(), None, None, None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusemoe_kernels.ops.attention.functions import check_limits
-from fusemoe_kernels.ops.attention.kernels import ATTENTION
+from fusemoe_kernels.ops.attention.operators import ATTENTION
 from fusemoe_kernels.runtime.autograd import apply, for_each_input, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend
 from fusemoe_kernels.runtime.checks import check_number, check_same, check_tensor

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.ops.attention import kernels, reference
-from fusemoe_kernels.ops.attention.kernels import ATTENTION
+from fusemoe_kernels.ops.attention import operators, reference
+from fusemoe_kernels.ops.attention.operators import ATTENTION
 from fusemoe_kernels.runtime.autograd import apply, autocast_dtype, for_each_input, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend, exporting
 from fusemoe_kernels.runtime.checks import (
@@ -107,14 +107,16 @@ class _Attend(torch.autograd.Function):
         mean: bool,
     ) -> Tensor:
         ctx.options = scale, dropout_p, mean
-        out, *kept = kernels.attend(backend, query, key, value, mask, seed, scale, dropout_p, mean)
+        out, *kept = operators.attend(
+            backend, query, key, value, mask, seed, scale, dropout_p, mean
+        )
         save(ctx, backend, query, key, value, mask, seed, *kept)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad[1:4]
-        grads = kernels.attend_backward(ctx.backend, grad, *saved(ctx), *ctx.options, *needed)
+        grads = operators.attend_backward(ctx.backend, grad, *saved(ctx), *ctx.options, *needed)
         return for_each_input(ctx, [None, *grads])
 
 

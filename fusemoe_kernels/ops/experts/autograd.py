@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from fusemoe_kernels.ops.experts import kernels
+from fusemoe_kernels.ops.experts import operators
 from fusemoe_kernels.ops.experts.deferred import CAN_DEFER, DeferredGradient
 from fusemoe_kernels.ops.experts.per_expert import is_on_host, only_accumulates
 from fusemoe_kernels.ops.routing.plan import RoutingPlan
@@ -52,14 +52,16 @@ def feed_forward(
     routing = plan.slots, plan.counts, plan.offsets, plan.choices, seed
     options = dropout_p, activation, autocast_dtype(x)
     if not torch.is_grad_enabled() and not is_compiling():  # nothing need be joined or saved
-        out, _ = kernels.ffn_forward(backend, x, weights, w1, b1, w2, b2, *routing, *options, False)
+        out, _ = operators.ffn_forward(
+            backend, x, weights, w1, b1, w2, b2, *routing, *options, False
+        )
         return out
     parameters = w1 + b1 + w2 + b2
     if len(parameters) > 4:
         parameters = _distinct(parameters)
     second = len(w1) + len(b1)
     keep = (
-        x.shape[1] > kernels.NARROW_WIDTH
+        x.shape[1] > operators.NARROW_WIDTH
         and torch.is_grad_enabled()
         and any(tensor.requires_grad for tensor in (x, weights, *parameters))
     )
@@ -86,7 +88,9 @@ class _GroupedLinear(torch.autograd.Function):
         backend, rows, counts, offsets, choices, dtype, start, *parameters = arguments
         save(ctx, backend, rows, counts, offsets, choices, *parameters)
         ctx.start, weight, bias = start, parameters[:start], parameters[start:]
-        return kernels.grouped_product(backend, rows, weight, bias, counts, offsets, choices, dtype)
+        return operators.grouped_product(
+            backend, rows, weight, bias, counts, offsets, choices, dtype
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -95,7 +99,7 @@ class _GroupedLinear(torch.autograd.Function):
         weight, bias, for_weight = parameters[:start], parameters[start:], any(needed[:start])
         deferring = for_weight and start > 1 and _can_defer(ctx.backend, weight, counts)
         wanted = [for_rows, for_weight and not deferring, any(needed[start:])]
-        rows_grad, *stacked = kernels.grouped_product_backward(
+        rows_grad, *stacked = operators.grouped_product_backward(
             ctx.backend, grad, rows, weight, bias, counts, offsets, choices, wanted
         )
         shares = _shares(stacked, (weight, bias), wanted[1:], counts)
@@ -123,7 +127,7 @@ class _ExpertFFN(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         backend, x, weights, *routing, options, starts = arguments[:10]
         parameters = list(arguments[10:])
-        out, preactivations = kernels.ffn_forward(
+        out, preactivations = operators.ffn_forward(
             backend, x, weights, *_lists(parameters, starts), *routing, *options
         )
         dropout_p, activation, _, keep = options
@@ -138,7 +142,7 @@ class _ExpertFFN(torch.autograd.Function):
         layers = _lists(tensors[8:], ctx.starts)
         wanted = [*needed[1:3], *map(any, _lists(needed[10:], ctx.starts))]
         given: list[Any] = [grad, x, weights, *layers, slots, counts, *others, *ctx.options, wanted]
-        x_grad, weights_grad, *stacked = kernels.ffn_backward(ctx.backend, *given)
+        x_grad, weights_grad, *stacked = operators.ffn_backward(ctx.backend, *given)
         inputs = x_grad if needed[1] else None, weights_grad if needed[2] else None
         return None, *inputs, *[None] * 7, *_shares(stacked, layers, wanted[2:], counts)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.ops.experts.kernels import EXPERTS
+from fusemoe_kernels.ops.experts.operators import EXPERTS
 from fusemoe_kernels.runtime import kernel_op
 from fusemoe_kernels.runtime.plain import are_ready
 from fusemoe_kernels.runtime.private import optional

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fusemoe_kernels.ops.experts import reference
 from fusemoe_kernels.ops.experts.autograd import feed_forward, linear
-from fusemoe_kernels.ops.experts.kernels import EXPERTS
+from fusemoe_kernels.ops.experts.operators import EXPERTS
 from fusemoe_kernels.ops.experts.per_expert import (
     PerExpert,
     Summary,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.ops.experts import kernels
+from fusemoe_kernels.ops.experts import operators
 from fusemoe_kernels.ops.routing.plan import RoutingPlan
 from fusemoe_kernels.runtime.autograd import apply, autocast_dtype, for_each_input, save, saved
 
@@ -27,7 +27,7 @@ class _TransposedProduct(torch.autograd.Function):
         groups = counts, offsets, choices
         save(ctx, backend, rows, stored, *groups)
         unread = rows.new_empty(rows.shape[0], stored.shape[2])  # it only gives the result's shape
-        return kernels.grouped_product_backward(
+        return operators.grouped_product_backward(
             backend, rows, unread, [stored], [], *groups, [True, False, False]
         )[0]
 
@@ -37,11 +37,11 @@ class _TransposedProduct(torch.autograd.Function):
         groups = counts, offsets, choices
         rows_grad = stored_grad = None
         if ctx.needs_input_grad[0]:
-            rows_grad = kernels.grouped_product(
+            rows_grad = operators.grouped_product(
                 ctx.backend, grad, [stored], [], *groups, grad.dtype
             )
         if ctx.needs_input_grad[1]:
-            stored_grad = kernels.grouped_product_backward(
+            stored_grad = operators.grouped_product_backward(
                 ctx.backend, rows, grad, [stored], [], *groups, [False, True, False]
             )[1]
         return for_each_input(ctx, (rows_grad, stored_grad))

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.ops.gate import kernels, reference
+from fusemoe_kernels.ops.gate import operators, reference
 from fusemoe_kernels.ops.gate.checks import check_balance, check_gate, check_select
 from fusemoe_kernels.ops.gate.gating import GATES, LOSSES, Gating, softmax_over_all
-from fusemoe_kernels.ops.gate.kernels import CV2, GATE
+from fusemoe_kernels.ops.gate.operators import CV2, GATE
 from fusemoe_kernels.runtime.autograd import apply, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend
 from fusemoe_kernels.runtime.checks import to_python
@@ -153,7 +153,7 @@ def _noise_grad(ctx: Any, choice: list[Any], weights_grad: Tensor | None) -> Ten
     if weights_grad is None:
         return None
     weights, indices, logits, noise = choice
-    return kernels.select_backward(
+    return operators.select_backward(
         ctx.backend, weights, indices, logits, noise, weights_grad, None, ctx.over_all
     ).to(noise.dtype)
 
@@ -172,7 +172,7 @@ class _Gate(torch.autograd.Function):
         temperature: float,
         over_all: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        outputs = kernels.gate_forward(
+        outputs = operators.gate_forward(
             backend, x, centroids, noise, token_mask, k, gate, temperature, over_all
         )
         save(ctx, backend, x, centroids, *outputs, noise)
@@ -188,7 +188,7 @@ class _Gate(torch.autograd.Function):
         wants_x, wants_centroids, wants_noise = ctx.needs_input_grad[1:4]
         x_grad = centroids_grad = None
         if wants_x or wants_centroids:
-            x_grad, centroids_grad = kernels.gate_backward(
+            x_grad, centroids_grad = operators.gate_backward(
                 ctx.backend,
                 x,
                 centroids,
@@ -227,7 +227,7 @@ class _Select(torch.autograd.Function):
         k: int,
         over_all: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        outputs = kernels.select_forward(backend, scores, noise, token_mask, k, over_all)
+        outputs = operators.select_forward(backend, scores, noise, token_mask, k, over_all)
         save(ctx, backend, *outputs, noise)
         ctx.dtype, ctx.over_all = scores.dtype, over_all
         ctx.set_materialize_grads(False)
@@ -240,7 +240,7 @@ class _Select(torch.autograd.Function):
         weights, indices, logits, noise = choice = saved(ctx)
         scores_grad = None
         if ctx.needs_input_grad[1]:
-            scores_grad = kernels.select_backward(
+            scores_grad = operators.select_backward(
                 ctx.backend,
                 weights,
                 indices,
@@ -268,7 +268,7 @@ class _Balance(torch.autograd.Function):
         groups: int,
         coef: float,
     ) -> Tensor:
-        total, slopes = kernels.balance_forward(
+        total, slopes = operators.balance_forward(
             backend, weights, indices, logits, noise, noise_scale, loss, groups, coef
         )
         save(ctx, backend, slopes, indices, logits, noise, noise_scale)
@@ -278,7 +278,7 @@ class _Balance(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         slopes, indices, logits, noise, noise_scale = saved(ctx)
-        weights_grad, logits_grad, noise_grad, scale_grad = kernels.balance_backward(
+        weights_grad, logits_grad, noise_grad, scale_grad = operators.balance_backward(
             ctx.backend, grad, slopes, indices, logits, noise, noise_scale, ctx.loss
         )
         if ctx.loss != CV2:

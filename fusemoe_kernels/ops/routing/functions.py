@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from fusemoe_kernels.ops.routing import kernels, reference
-from fusemoe_kernels.ops.routing.kernels import ROUTING
+from fusemoe_kernels.ops.routing import operators, reference
+from fusemoe_kernels.ops.routing.operators import ROUTING
 from fusemoe_kernels.ops.routing.plan import (
     MAX_CHOICES,
     MAX_EXPERTS,
@@ -67,7 +67,7 @@ def route(
         )
         return trust(plan)
     choices = indices.numel()
-    *fields, _ = kernels.plan_routes(
+    *fields, _ = operators.plan_routes(
         backend,
         indices.long(),
         None if priority is None else reference.best_first(priority),
@@ -123,11 +123,11 @@ class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, x: Tensor, slots: Tensor, choices: Tensor) -> Tensor:
         save(ctx, backend, slots)
-        return kernels.gather_rows(backend, x, slots, choices)
+        return operators.gather_rows(backend, x, slots, choices)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, kernels.sum_choices(ctx.backend, grad, None, *saved(ctx)), None, None
+        return None, operators.sum_choices(ctx.backend, grad, None, *saved(ctx)), None, None
 
 
 class _Combine(torch.autograd.Function):
@@ -136,11 +136,11 @@ class _Combine(torch.autograd.Function):
         ctx: Any, backend: str, y: Tensor, weights: Tensor, slots: Tensor, choices: Tensor
     ) -> Tensor:
         save(ctx, backend, y, weights, slots, choices)
-        return kernels.sum_choices(backend, y, weights, slots)
+        return operators.sum_choices(backend, y, weights, slots)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *kernels.sum_choices_backward(ctx.backend, grad, *saved(ctx)), None, None
+        return None, *operators.sum_choices_backward(ctx.backend, grad, *saved(ctx)), None, None
 
 
 class _LogMixture(torch.autograd.Function):
@@ -148,13 +148,13 @@ class _LogMixture(torch.autograd.Function):
     def forward(
         ctx: Any, backend: str, y: Tensor, weights: Tensor, slots: Tensor, choices: Tensor
     ) -> Tensor:
-        mixture, normalizers = kernels.log_mixture(backend, y, weights, slots)
+        mixture, normalizers = operators.log_mixture(backend, y, weights, slots)
         save(ctx, backend, y, weights, slots, choices, mixture, normalizers)
         return mixture
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *kernels.log_mixture_backward(ctx.backend, grad, *saved(ctx)), None, None
+        return None, *operators.log_mixture_backward(ctx.backend, grad, *saved(ctx)), None, None
 
 
 @once_per_signature

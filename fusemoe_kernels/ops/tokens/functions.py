@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.ops.tokens import kernels, reference
-from fusemoe_kernels.ops.tokens.kernels import TOKENS
+from fusemoe_kernels.ops.tokens import operators, reference
+from fusemoe_kernels.ops.tokens.operators import TOKENS
 from fusemoe_kernels.runtime.autograd import apply, for_each_input, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend
 from fusemoe_kernels.runtime.checks import (
@@ -75,7 +75,7 @@ class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, length: int, embeddings: Tensor, *rest: Tensor) -> Tensor:
         encodings, masks = list(rest[: len(rest) // 2]), list(rest[len(rest) // 2 :])
-        x, present = kernels.stack(backend, embeddings, encodings, masks, length)
+        x, present = operators.stack(backend, embeddings, encodings, masks, length)
         save(ctx, backend, present)
         ctx.lengths = [own.shape[1] for own in encodings]
         return x
@@ -83,7 +83,7 @@ class _Stack(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (present,) = saved(ctx)
-        grads = kernels.stack_backward(ctx.backend, grad, present, ctx.lengths)
+        grads = operators.stack_backward(ctx.backend, grad, present, ctx.lengths)
         return for_each_input(ctx, [None, None, *grads])
 
 
@@ -92,18 +92,18 @@ class _Pool(torch.autograd.Function):
     def forward(ctx: Any, backend: str, x: Tensor, means: list[bool]) -> Tensor:
         save(ctx, backend)
         ctx.options = means, list(x.shape)
-        return kernels.pool(backend, x, means)
+        return operators.pool(backend, x, means)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, kernels.pool_backward(ctx.backend, grad, *saved(ctx), *ctx.options), None
+        return None, operators.pool_backward(ctx.backend, grad, *saved(ctx), *ctx.options), None
 
 
 class _Mix(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         *tensors, eps, dropout_p, backend = arguments
-        mixed, normed = kernels.mix(backend, *arguments[:-1])
+        mixed, normed = operators.mix(backend, *arguments[:-1])
         save(ctx, backend, mixed, *tensors)
         ctx.options = eps, dropout_p
         return mixed, normed
@@ -111,7 +111,7 @@ class _Mix(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, mixed_grad: Tensor, normed_grad: Tensor) -> tuple[Tensor | None, ...]:
         arguments = [*saved(ctx), *ctx.options]
-        grads = kernels.mix_backward(ctx.backend, mixed_grad, normed_grad, *arguments)
+        grads = operators.mix_backward(ctx.backend, mixed_grad, normed_grad, *arguments)
         return for_each_input(ctx, grads)
 
 

@@ -1,4 +1,4 @@
-"""The attention operators of kernels.py on Triton: which kernels run, their grids and scratch.
+"""The attention operators of operators.py on Triton: which kernels run, their grids and scratch.
 
 Under dropout the cell kernels do everything. Otherwise the tensor-core kernels run first. If the
 mask has channels, the cell kernels then take those that were flagged as faint, and their other

@@ -1,4 +1,4 @@
-"""The expert operators on a GPU: which kernels each one launches. kernels.py has their contracts.
+"""The expert operators on a GPU: which kernels each launches. operators.py has their contracts.
 
     forward, narrow     narrow_forward, sum_choices
     forward, general    product (up), product (down), sum_choices
@@ -26,7 +26,7 @@ from fusemoe_kernels.ops.experts.gpu.product import product
 from fusemoe_kernels.ops.experts.gpu.tables import for_kernels
 from fusemoe_kernels.ops.experts.gpu.tiles import is_large, narrow_tile
 from fusemoe_kernels.ops.experts.gpu.weight_grad import Layer, weight_parts
-from fusemoe_kernels.ops.routing.kernels import ROUTING
+from fusemoe_kernels.ops.routing.operators import ROUTING
 from fusemoe_kernels.runtime import kernel_op
 from fusemoe_kernels.runtime.availability import obstacle
 from fusemoe_kernels.runtime.dropout import keep_scale, keep_threshold

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from fusemoe_kernels.nn.experts import Experts
-from fusemoe_kernels.nn.gate_calls import GateDict
-from fusemoe_kernels.nn.gates import Gate, TopKGate
-from fusemoe_kernels.nn.kmeans_gate import KMeansGate
-from fusemoe_kernels.nn.projected_gates import AttentionGate, MLPGate
+from fusemoe_kernels.nn.gates.calls import GateDict
+from fusemoe_kernels.nn.gates.kmeans import KMeansGate
+from fusemoe_kernels.nn.gates.projected import AttentionGate, MLPGate
+from fusemoe_kernels.nn.gates.top_k import Gate, TopKGate
+from fusemoe_kernels.nn.moe.experts import Experts
 from fusemoe_kernels.ops.gate.gating import GATES
 from fusemoe_kernels.runtime.checks import check_choice, check_same
 

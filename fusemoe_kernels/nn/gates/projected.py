@@ -11,7 +11,7 @@ from fusemoe_kernels.nn.common import (
     init_linear,
     zero_masked,
 )
-from fusemoe_kernels.nn.gates import TopKGate
+from fusemoe_kernels.nn.gates.top_k import TopKGate
 from fusemoe_kernels.ops.gate.functions import topk_select
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.runtime.autograd import sum_dtype

@@ -17,8 +17,8 @@ from fusemoe_kernels.nn.common import (
     regroup,
 )
 from fusemoe_kernels.nn.dropout import Dropout
-from fusemoe_kernels.nn.multimodal import MultimodalMoE
-from fusemoe_kernels.nn.routed import Routing
+from fusemoe_kernels.nn.moe.multimodal import MultimodalMoE
+from fusemoe_kernels.nn.moe.routed import Routing
 from fusemoe_kernels.ops.tokens.functions import mix_tokens
 from fusemoe_kernels.runtime.checks import check_int, check_tensor
 from fusemoe_kernels.runtime.plain import members, once_per_signature

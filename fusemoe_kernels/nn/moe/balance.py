@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from fusemoe_kernels.nn.gates import Noise
+from fusemoe_kernels.nn.gates.top_k import Noise
 from fusemoe_kernels.ops.gate.functions import balance_loss
 from fusemoe_kernels.ops.gate.gating import LOSSES, Gating
 from fusemoe_kernels.runtime.checks import check_choice, check_number

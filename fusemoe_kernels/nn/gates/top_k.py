@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.choices import explore_last_choice
-from fusemoe_kernels.nn.clustering import cluster
 from fusemoe_kernels.nn.common import (
     Device,
     check_features,
@@ -17,6 +15,8 @@ from fusemoe_kernels.nn.common import (
     refuse_per_sample_gradients,
     zero_masked,
 )
+from fusemoe_kernels.nn.gates.choices import explore_last_choice
+from fusemoe_kernels.nn.gates.clustering import cluster
 from fusemoe_kernels.ops.gate.functions import topk_gate
 from fusemoe_kernels.ops.gate.gating import GATES, Gating
 from fusemoe_kernels.runtime.autograd import sum_dtype

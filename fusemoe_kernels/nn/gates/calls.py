@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fusemoe_kernels.nn.common import (
     named_modules,
 )
-from fusemoe_kernels.nn.gates import Noise, TopKGate
+from fusemoe_kernels.nn.gates.top_k import Noise, TopKGate
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.runtime.checks import (
     check_same,

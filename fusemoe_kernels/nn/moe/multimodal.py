@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.nn import segments
-from fusemoe_kernels.nn.balance import auxiliary_loss
 from fusemoe_kernels.nn.common import (
     Named,
     check_features,
@@ -19,10 +17,12 @@ from fusemoe_kernels.nn.common import (
     distinct_names,
     regroup,
 )
-from fusemoe_kernels.nn.gate_calls import GateDict, call_gate
-from fusemoe_kernels.nn.gates import Noise
+from fusemoe_kernels.nn.gates.calls import GateDict, call_gate
+from fusemoe_kernels.nn.gates.top_k import Noise
+from fusemoe_kernels.nn.moe import segments
+from fusemoe_kernels.nn.moe.balance import auxiliary_loss
+from fusemoe_kernels.nn.moe.routed import RoutedLayer, Routing, Shapes
 from fusemoe_kernels.nn.names import SavesNames
-from fusemoe_kernels.nn.routed import RoutedLayer, Routing, Shapes
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.runtime.checks import check_choice, check_same, python_arguments
 

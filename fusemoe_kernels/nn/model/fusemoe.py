@@ -9,8 +9,6 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from fusemoe_kernels.nn.attention import MultiTimeAttention
-from fusemoe_kernels.nn.balance import Balance
-from fusemoe_kernels.nn.blocks import AttentionMixer, FusionBlock, LinearMixer, StaticEncoder
 from fusemoe_kernels.nn.common import (
     Device,
     check_modalities,
@@ -21,11 +19,13 @@ from fusemoe_kernels.nn.common import (
     refuse_per_sample_gradients,
 )
 from fusemoe_kernels.nn.dropout import Dropout
-from fusemoe_kernels.nn.missing import MissingModalities
-from fusemoe_kernels.nn.multimodal import MultimodalMoE
+from fusemoe_kernels.nn.model.blocks import AttentionMixer, FusionBlock, LinearMixer, StaticEncoder
+from fusemoe_kernels.nn.model.missing import MissingModalities
+from fusemoe_kernels.nn.moe.balance import Balance
+from fusemoe_kernels.nn.moe.multimodal import MultimodalMoE
+from fusemoe_kernels.nn.moe.parts import GateArgument
+from fusemoe_kernels.nn.moe.routed import Routing
 from fusemoe_kernels.nn.names import KEY, SavesNames
-from fusemoe_kernels.nn.parts import GateArgument
-from fusemoe_kernels.nn.routed import Routing
 from fusemoe_kernels.ops.tokens.functions import pool_tokens
 from fusemoe_kernels.ops.tokens.reference import by_time, presence
 from fusemoe_kernels.runtime.checks import (

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.balance import Balance, auxiliary_loss, balance_terms
 from fusemoe_kernels.nn.common import (
     Device,
     check_features,
@@ -18,11 +17,12 @@ from fusemoe_kernels.nn.common import (
     refuse_per_sample_gradients,
     zero_masked,
 )
-from fusemoe_kernels.nn.gate_calls import call_gate
-from fusemoe_kernels.nn.kmeans_gate import GatedLayer
+from fusemoe_kernels.nn.gates.calls import call_gate
+from fusemoe_kernels.nn.gates.kmeans import GatedLayer
+from fusemoe_kernels.nn.moe.balance import Balance, auxiliary_loss, balance_terms
+from fusemoe_kernels.nn.moe.observation import Observation, observers, report
+from fusemoe_kernels.nn.moe.parts import build_experts, build_gate
 from fusemoe_kernels.nn.names import SavesNames
-from fusemoe_kernels.nn.observation import Observation, observers, report
-from fusemoe_kernels.nn.parts import build_experts, build_gate
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.ops.routing.functions import route
 from fusemoe_kernels.runtime.checks import check_int, check_number, check_same, python_arguments

@@ -1,0 +1,1 @@
+"""Gates: each chooses experts for a token, and weighs them."""

@@ -1,0 +1,1 @@
+"""The FuseMoE model and its parts."""

@@ -1,0 +1,1 @@
+"""Mixture-of-experts layers, with their pools of experts and their losses."""
