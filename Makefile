@@ -35,17 +35,17 @@ bench-gpu:
 
 # With the torch, Triton, nvcc, CMake and pytest that are there. Run it again until nothing is left.
 gpu-report:
-	$(PYTHON) -m benchmarks.gpu_report $(ARGS)
+	$(PYTHON) -m tools.gpu_report $(ARGS)
 
 report: native
-	python -m benchmarks.report
+	python -m tools.performance_page
 
 KERNEL_TESTS := tests/attention tests/gate tests/routing tests/experts tests/tokens
 
 # In a copy of the sources, so that the ordinary build stays in place.
 sanitize: $(VENV)/installed
 	mkdir -p build/sanitize
-	cp -Rp CMakeLists.txt setup.py pyproject.toml README.md csrc python fusemoe_kernels tests \
+	cp -Rp CMakeLists.txt setup.py pyproject.toml README.md csrc python fusemoe_kernels fixtures tests \
 		build/sanitize
 	rm -f build/sanitize/fusemoe_kernels/*.so
 	cd build/sanitize && FUSEMOE_SANITIZE=ON FUSEMOE_CUDA=0 python setup.py --quiet build_ext --inplace

@@ -3,47 +3,21 @@
 python -m benchmarks.overlap
 """
 
-import contextlib
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
-from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 import fusemoe_kernels as fk
-from fusemoe_kernels.distributed import collectives
+from fixtures.slow_link import slow_link
 
 RANKS, TOKENS, WIDTH, HIDDEN, EXPERTS = 2, 4096, 256, 1024, 16
 CHUNKS = 1, 2, 4, 8
 REPEATS = 7
-
-
-@contextlib.contextmanager
-def slow_link(bytes_per_second: float) -> Iterator[None]:
-    """Each all-to-all first takes its turn on a link of this speed, and then runs on gloo."""
-    exchange = dist.all_to_all_single
-
-    def carry(arrived: Tensor, rows: Tensor, *layout: Any) -> None:
-        time.sleep(rows.nbytes / bytes_per_second)
-        exchange(arrived, rows, *layout)
-
-    def start(arrived: Tensor, rows: Tensor, *layout: Any, async_op: bool) -> SimpleNamespace:
-        return SimpleNamespace(wait=link.submit(carry, arrived, rows.detach(), *layout).result)
-
-    with (
-        ThreadPoolExecutor(1) as link,
-        mock.patch.object(dist, "all_to_all_single", start),
-        mock.patch.object(collectives, "_functional", None),  # they would bypass the link
-    ):
-        yield
 
 
 def time_step(layer: torch.nn.Module, x: Tensor) -> tuple[float, float]:

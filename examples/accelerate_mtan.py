@@ -18,7 +18,7 @@ from torch import nn
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # the checkout
 import fusemoe_kernels as fk
-from benchmarks.originals.mtan import multiTimeAttention
+from fixtures.originals.mtan import multiTimeAttention
 
 CHANNELS, STEPS, QUERIES = 41, 203, 128  # as in PhysioNet 2012
 

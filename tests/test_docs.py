@@ -25,9 +25,3 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
     links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [link for link in links if not (page.parent / link).exists()] == []
-
-
-def test_the_performance_page_shows_the_committed_results():
-    from benchmarks import report
-
-    assert report.page() == (ROOT / "docs" / "performance.md").read_text(), "run `make report`"

@@ -9,7 +9,7 @@ import fusemoe_kernels as fk
 from benchmarks import baselines
 from benchmarks.case import Case, Contender, leaf
 from benchmarks.cases.attention import JUDGED, assert_accurate
-from benchmarks.originals import fusemoe, tutorial
+from fixtures.originals import fusemoe, tutorial
 from fusemoe_kernels import compat
 
 NOTES = {"notes": (8, 8, 48, 5, 8, 768, 0.8)}  # its mask is [B, Lk], and its values need gradients

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from benchmarks.originals import fusemoe, mtan, tutorial
+from fixtures.originals import fusemoe, mtan, tutorial
 from fusemoe_kernels import compat
 from fusemoe_kernels.accuracy import relative_error
 

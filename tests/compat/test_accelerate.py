@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.originals import fusemoe as original_fusemoe
-from benchmarks.originals import tutorial as original_tutorial
+from fixtures.originals import fusemoe as original_fusemoe
+from fixtures.originals import tutorial as original_tutorial
 from fusemoe_kernels.compat import accelerate, fusemoe
 from tests.compat.cases import (
     CONFIGS,

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from benchmarks.originals import fusemoe as original_fusemoe
+from fixtures.originals import fusemoe as original_fusemoe
 from fusemoe_kernels.compat import fusemoe, mtan
 from tests.compat.cases import arguments, assert_close, make, moved, original, seeded_call
 

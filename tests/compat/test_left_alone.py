@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks.originals import fusemoe
+from fixtures.originals import fusemoe
 from fusemoe_kernels.compat import accelerate
 from tests.compat.cases import ORIGINALS, original
 from tests.support.marks import slow_except

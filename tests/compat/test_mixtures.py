@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.originals import fusemoe as original_fusemoe
+from fixtures.originals import fusemoe as original_fusemoe
 from fusemoe_kernels import monitor
 from fusemoe_kernels.compat import accelerate, fusemoe
 from tests.compat.cases import (

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks.originals import tutorial as original_tutorial
+from fixtures.originals import tutorial as original_tutorial
 from fusemoe_kernels.compat import tutorial
 from tests.compat.cases import CONFIGS, arguments, assert_close, make, modal_data, pair
 

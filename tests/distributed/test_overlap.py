@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.nn.parallel import DistributedDataParallel
 
 import fusemoe_kernels as fk
-from benchmarks.overlap import slow_link
+from fixtures.slow_link import slow_link
 from fusemoe_kernels.runtime import kernel_op
 from tests.distributed import cases
 from tests.distributed.cases import WIDTH, assert_close

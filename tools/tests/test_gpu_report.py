@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from benchmarks.gpu_report.jobs import ROOT
-from benchmarks.gpu_report.ledger import Ledger
-from benchmarks.gpu_report.scheduler import Job, Outcome, run_jobs, wait_for_quiet
+from tools.gpu_report.jobs import ROOT
+from tools.gpu_report.ledger import Ledger
+from tools.gpu_report.scheduler import Job, Outcome, run_jobs, wait_for_quiet
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the report is for Linux")
 
@@ -82,7 +82,7 @@ def test_results_are_kept_for_the_same_machine_only(tmp_path):
 @pytest.mark.slow
 def test_a_rehearsal_goes_on_where_it_stopped(tmp_path):
     def report(only):
-        command = [sys.executable, "-m", "benchmarks.gpu_report", "--out", tmp_path, "--only", only]
+        command = [sys.executable, "-m", "tools.gpu_report", "--out", tmp_path, "--only", only]
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
 
     check, test, race = (

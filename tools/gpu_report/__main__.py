@@ -36,9 +36,9 @@ def main():
     # The jobs fill the cores, so each keeps to one. torch reads these when it is imported.
     os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    from benchmarks.gpu_report import jobs
-    from benchmarks.gpu_report.ledger import Ledger, last_line
-    from benchmarks.gpu_report.scheduler import Job, Outcome, run_jobs
+    from tools.gpu_report import jobs
+    from tools.gpu_report.ledger import Ledger, last_line
+    from tools.gpu_report.scheduler import Job, Outcome, run_jobs
 
     jobs.stand_in_for_missing_packages()
     first = dict(run_jobs([Job("machine", jobs.describe_machine)], 1, deadline))

@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import json
 
-from benchmarks.gpu_report.jobs import ROOT
+from tools.gpu_report.jobs import ROOT
 
 SOURCES = (
     "fusemoe_kernels/**/*.py",

@@ -1,6 +1,6 @@
 """What the compiler makes of the named workloads for an H100. It needs no GPU and times nothing.
 
-    python -m benchmarks.compiled_kernels [WORD ...]
+    python -m tools.compiled_kernels [WORD ...]
 
 Only the rows whose names hold every WORD are compiled. All of them take a few minutes.
 """

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.gpu_report.scheduler import Job, Outcome, wait_for_quiet
+from tools.gpu_report.scheduler import Job, Outcome, wait_for_quiet
 
 ROOT = Path(__file__).parents[2]
 CHECKED_DTYPES = ("float32", "bfloat16", "float16", "tf32")

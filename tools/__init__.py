@@ -1,0 +1,1 @@
+"""Programs for maintainers. They may use both the tests and the benchmarks."""
