@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import is_stock
 from fusemoe_kernels.nn.dropout import dropout
+from fusemoe_kernels.nn.modes import is_stock
 from fusemoe_kernels.ops.experts.autograd import LARGE_WEIGHT
 from fusemoe_kernels.ops.experts.functions import expert_ffn, grouped_linear
 from fusemoe_kernels.ops.routing.functions import dispatch

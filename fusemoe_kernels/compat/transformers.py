@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations import moe
 
-from fusemoe_kernels.nn.common import is_stock
+from fusemoe_kernels.nn.modes import is_stock
 from fusemoe_kernels.nn.moe.observation import Observation, observers, report
 from fusemoe_kernels.ops.experts.functions import expert_ffn, grouped_linear
 from fusemoe_kernels.ops.routing.functions import combine, dispatch, route

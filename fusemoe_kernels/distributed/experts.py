@@ -18,8 +18,9 @@ from fusemoe_kernels.distributed.exchange import (
     largest_capacity,
 )
 from fusemoe_kernels.distributed.meshes import Hosts, ranks_of
-from fusemoe_kernels.nn.common import check_features, init_linear
+from fusemoe_kernels.nn.checks import check_features
 from fusemoe_kernels.nn.moe.experts import Experts
+from fusemoe_kernels.nn.weights import init_linear
 from fusemoe_kernels.ops.experts.functions import expert_ffn
 from fusemoe_kernels.ops.routing.functions import combine, dispatch, route
 from fusemoe_kernels.ops.routing.plan import RoutingPlan, check_tokens, check_weights

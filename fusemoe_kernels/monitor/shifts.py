@@ -7,7 +7,7 @@ from torch import nn
 
 from fusemoe_kernels.monitor.recording import Recording, record
 from fusemoe_kernels.monitor.table import Table
-from fusemoe_kernels.nn.common import evaluating
+from fusemoe_kernels.nn.modes import evaluating
 
 Batch = Mapping[str, Any]
 

@@ -4,7 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import is_stock, refuse_per_sample_gradients, widest
+from fusemoe_kernels.nn.checks import refuse_per_sample_gradients
+from fusemoe_kernels.nn.modes import is_stock
+from fusemoe_kernels.nn.tensors import widest
 from fusemoe_kernels.ops.attention.embedding import embed_series
 from fusemoe_kernels.ops.attention.encoder import Weights, can_encode, encode_series
 from fusemoe_kernels.ops.attention.functions import check_mask, mtand_attention

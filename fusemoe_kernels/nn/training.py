@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from fusemoe_kernels.nn.common import evaluating
 from fusemoe_kernels.nn.gates.top_k import Gate, TopKGate
 from fusemoe_kernels.nn.model.missing import MissingModalities
+from fusemoe_kernels.nn.modes import evaluating
 from fusemoe_kernels.nn.moe.fusion import DenseFusion
 from fusemoe_kernels.nn.moe.routed import RoutedLayer
 from fusemoe_kernels.runtime.checks import check_number, python_arguments

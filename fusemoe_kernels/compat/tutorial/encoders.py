@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import is_stock, zero_masked
+from fusemoe_kernels.nn.modes import is_stock
+from fusemoe_kernels.nn.tensors import zero_masked
 from fusemoe_kernels.runtime.checks import check_int, check_same, check_tensor, python_arguments
 
 NUM_QUERY_TIMES = 16

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fusemoe_kernels.compat.experts import Blueprint, call_each
 from fusemoe_kernels.compat.state import State, separate_slices, unstack_experts
-from fusemoe_kernels.nn.common import is_stock
+from fusemoe_kernels.nn.modes import is_stock
 from fusemoe_kernels.nn.moe.observation import Observation, observers, report
 from fusemoe_kernels.ops.experts.functions import expert_ffn
 from fusemoe_kernels.ops.gate.functions import topk_gate, topk_select

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import (
-    named_modules,
-)
+from fusemoe_kernels.nn.checks import named_modules
 from fusemoe_kernels.nn.gates.top_k import Noise, TopKGate
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.runtime.checks import (

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.nn.common import widest
+from fusemoe_kernels.nn.tensors import widest
 from fusemoe_kernels.ops.gate.functions import topk_gate
 from fusemoe_kernels.runtime.autograd import no_autocast, sum_dtype
 

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from fusemoe_kernels.nn.common import check_features, recomputing, zero_masked
+from fusemoe_kernels.nn.checks import check_features
 from fusemoe_kernels.nn.gates.clustering import cluster_sums
 from fusemoe_kernels.nn.gates.top_k import Gate
 from fusemoe_kernels.nn.listeners import Sequel, on_step, on_wrap
+from fusemoe_kernels.nn.modes import recomputing
+from fusemoe_kernels.nn.tensors import zero_masked
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.runtime.autograd import sum_dtype
 from fusemoe_kernels.runtime.backend import exporting

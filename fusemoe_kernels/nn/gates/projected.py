@@ -6,12 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import (
-    Device,
-    init_linear,
-    zero_masked,
-)
 from fusemoe_kernels.nn.gates.top_k import TopKGate
+from fusemoe_kernels.nn.tensors import zero_masked
+from fusemoe_kernels.nn.weights import Device, init_linear
 from fusemoe_kernels.ops.gate.functions import topk_select
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.runtime.autograd import sum_dtype

@@ -7,16 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import (
-    Device,
-    check_features,
-    check_token_mask,
-    new_parameter,
-    refuse_per_sample_gradients,
-    zero_masked,
-)
+from fusemoe_kernels.nn.checks import check_features, check_token_mask, refuse_per_sample_gradients
 from fusemoe_kernels.nn.gates.choices import explore_last_choice
 from fusemoe_kernels.nn.gates.clustering import cluster
+from fusemoe_kernels.nn.tensors import zero_masked
+from fusemoe_kernels.nn.weights import Device, new_parameter
 from fusemoe_kernels.ops.gate.functions import topk_gate
 from fusemoe_kernels.ops.gate.gating import GATES, Gating
 from fusemoe_kernels.runtime.autograd import sum_dtype

@@ -8,17 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import (
-    Device,
-    dtype_of,
-    init_linear,
-    is_stock,
-    new_parameter,
-    regroup,
-)
 from fusemoe_kernels.nn.dropout import Dropout
+from fusemoe_kernels.nn.modes import is_stock
 from fusemoe_kernels.nn.moe.multimodal import MultimodalMoE
 from fusemoe_kernels.nn.moe.routed import Routing
+from fusemoe_kernels.nn.tensors import regroup
+from fusemoe_kernels.nn.weights import Device, dtype_of, init_linear, new_parameter
 from fusemoe_kernels.ops.tokens.functions import mix_tokens
 from fusemoe_kernels.runtime.checks import check_int, check_tensor
 from fusemoe_kernels.runtime.plain import members, once_per_signature

@@ -9,23 +9,22 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from fusemoe_kernels.nn.attention import MultiTimeAttention
-from fusemoe_kernels.nn.common import (
-    Device,
+from fusemoe_kernels.nn.checks import (
     check_modalities,
     distinct_names,
-    dtype_of,
-    is_stock,
     named_modules,
     refuse_per_sample_gradients,
 )
 from fusemoe_kernels.nn.dropout import Dropout
 from fusemoe_kernels.nn.model.blocks import AttentionMixer, FusionBlock, LinearMixer, StaticEncoder
 from fusemoe_kernels.nn.model.missing import MissingModalities
+from fusemoe_kernels.nn.modes import is_stock
 from fusemoe_kernels.nn.moe.balance import Balance
 from fusemoe_kernels.nn.moe.multimodal import MultimodalMoE
 from fusemoe_kernels.nn.moe.parts import GateArgument
 from fusemoe_kernels.nn.moe.routed import Routing
 from fusemoe_kernels.nn.names import KEY, SavesNames
+from fusemoe_kernels.nn.weights import Device, dtype_of
 from fusemoe_kernels.ops.tokens.functions import pool_tokens
 from fusemoe_kernels.ops.tokens.reference import by_time, presence
 from fusemoe_kernels.runtime.checks import (

@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import (
-    Device,
+from fusemoe_kernels.nn.checks import (
     Named,
     check_features,
     check_modalities,
     check_named,
     check_stacked,
     distinct_names,
-    new_parameter,
     refuse_per_sample_gradients,
 )
 from fusemoe_kernels.nn.names import SavesNames
+from fusemoe_kernels.nn.weights import Device, new_parameter
 from fusemoe_kernels.ops.tokens.functions import stack_tokens
 from fusemoe_kernels.ops.tokens.reference import fill_missing, presence
 from fusemoe_kernels.runtime.autograd import sum_dtype

@@ -6,15 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import (
-    Device,
-    check_features,
-    init_linear,
-    new_parameter,
-    refuse_per_sample_gradients,
-    zero_masked,
-)
+from fusemoe_kernels.nn.checks import check_features, refuse_per_sample_gradients
 from fusemoe_kernels.nn.dropout import dropout
+from fusemoe_kernels.nn.tensors import zero_masked
+from fusemoe_kernels.nn.weights import Device, init_linear, new_parameter
 from fusemoe_kernels.ops.experts.functions import ACTIVATIONS, expert_ffn, grouped_linear
 from fusemoe_kernels.ops.experts.reference import activate
 from fusemoe_kernels.ops.routing.functions import combine, dispatch

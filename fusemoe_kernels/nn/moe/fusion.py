@@ -7,15 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import (
-    Device,
+from fusemoe_kernels.nn.checks import (
     check_features,
     check_modalities,
     check_named,
     check_token_mask,
     distinct_names,
     refuse_per_sample_gradients,
-    zero_masked,
 )
 from fusemoe_kernels.nn.gates.calls import call_gate
 from fusemoe_kernels.nn.gates.kmeans import GatedLayer
@@ -23,6 +21,8 @@ from fusemoe_kernels.nn.moe.balance import Balance, auxiliary_loss, balance_term
 from fusemoe_kernels.nn.moe.observation import Observation, observers, report
 from fusemoe_kernels.nn.moe.parts import build_experts, build_gate
 from fusemoe_kernels.nn.names import SavesNames
+from fusemoe_kernels.nn.tensors import zero_masked
+from fusemoe_kernels.nn.weights import Device
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.ops.routing.functions import route
 from fusemoe_kernels.runtime.checks import check_int, check_number, check_same, python_arguments

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import check_features, check_token_mask, regroup
+from fusemoe_kernels.nn.checks import check_features, check_token_mask
 from fusemoe_kernels.nn.gates.calls import call_gate
 from fusemoe_kernels.nn.moe.balance import auxiliary_loss
 from fusemoe_kernels.nn.moe.parts import build_gate
 from fusemoe_kernels.nn.moe.routed import RoutedLayer, Routing
 from fusemoe_kernels.nn.names import KEY
+from fusemoe_kernels.nn.tensors import regroup
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.runtime.checks import check_int, python_arguments
 

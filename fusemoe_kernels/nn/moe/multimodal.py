@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.nn.common import (
+from fusemoe_kernels.nn.checks import (
     Named,
     check_features,
     check_modalities,
@@ -15,7 +15,6 @@ from fusemoe_kernels.nn.common import (
     check_stacked,
     check_token_mask,
     distinct_names,
-    regroup,
 )
 from fusemoe_kernels.nn.gates.calls import GateDict, call_gate
 from fusemoe_kernels.nn.gates.top_k import Noise
@@ -23,6 +22,7 @@ from fusemoe_kernels.nn.moe import segments
 from fusemoe_kernels.nn.moe.balance import auxiliary_loss
 from fusemoe_kernels.nn.moe.routed import RoutedLayer, Routing, Shapes
 from fusemoe_kernels.nn.names import SavesNames
+from fusemoe_kernels.nn.tensors import regroup
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.runtime.checks import check_choice, check_same, python_arguments
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import recomputing
+from fusemoe_kernels.nn.modes import recomputing
 
 
 class Observation(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.common import Device, refuse_per_sample_gradients
+from fusemoe_kernels.nn.checks import refuse_per_sample_gradients
 from fusemoe_kernels.nn.gates.calls import call_gate
 from fusemoe_kernels.nn.gates.choices import move_choices, next_best, with_min_share
 from fusemoe_kernels.nn.gates.kmeans import GatedLayer
@@ -14,6 +14,7 @@ from fusemoe_kernels.nn.moe import segments
 from fusemoe_kernels.nn.moe.balance import Balance, auxiliary_loss, balance_terms
 from fusemoe_kernels.nn.moe.observation import Observation, observers, report
 from fusemoe_kernels.nn.moe.parts import GateArgument, build_experts, build_gate
+from fusemoe_kernels.nn.weights import Device
 from fusemoe_kernels.ops.gate.gating import Gating
 from fusemoe_kernels.ops.routing.functions import route
 from fusemoe_kernels.ops.routing.plan import MAX_EXPERTS, RoutingPlan, expert_capacity
