@@ -9,9 +9,9 @@ import torch
 
 from fusemoe_kernels.demo.cohort import physionet_cohort, simulated_cohort
 from fusemoe_kernels.demo.gate_table import gate_table
-from fusemoe_kernels.demo.recipe import Recipe
 from fusemoe_kernels.demo.run import train
 from fusemoe_kernels.ops.gate.gating import GATES
+from fusemoe_kernels.training.recipe import Recipe
 
 PROGRAM = "fusemoe-kernels"
 

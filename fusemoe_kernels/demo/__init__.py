@@ -1,12 +1,12 @@
 """The training run behind `fusemoe-kernels train`, in parts that can be used on their own."""
 
 from fusemoe_kernels.demo.cohort import Cohort, Labelled, physionet_cohort, simulated_cohort
-from fusemoe_kernels.demo.fitting import Fit, cross_fit
-from fusemoe_kernels.demo.metrics import auroc
-from fusemoe_kernels.demo.predictor import Predictor
-from fusemoe_kernels.demo.recipe import Recipe, build_model, with_magnitudes
-from fusemoe_kernels.demo.samples import Samples
-from fusemoe_kernels.demo.step import GraphedStep, TrainingStep
+from fusemoe_kernels.training.fitting import Fit, cross_fit
+from fusemoe_kernels.training.metrics import auroc
+from fusemoe_kernels.training.predictor import Predictor
+from fusemoe_kernels.training.recipe import Recipe, build_model, with_magnitudes
+from fusemoe_kernels.training.samples import Samples
+from fusemoe_kernels.training.step import GraphedStep, TrainingStep
 
 __all__ = [
     "Cohort",

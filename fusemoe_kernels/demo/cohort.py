@@ -8,18 +8,12 @@ from torch import Tensor
 
 from fusemoe_kernels.data.physionet import read_physionet
 from fusemoe_kernels.runtime.checks import python_arguments
+from fusemoe_kernels.training.fitting import Labelled
 
 # By modality: channels, mean number of times, share of cells observed, noise.
 SIMULATED = {"vitals": (6, 40, 0.5, 2.0), "labs": (8, 6, 0.6, 1.0), "notes": (12, 3, 1.0, 1.5)}
 MISSING_SHARE = 0.3
 HOURS = 48
-
-
-class Labelled(NamedTuple):
-    """Records for `fk.data.collate`, and their labels [N] of 0 and 1."""
-
-    records: list[dict[str, Any]]
-    labels: Tensor
 
 
 class Cohort(NamedTuple):

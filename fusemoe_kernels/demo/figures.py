@@ -6,9 +6,9 @@ from pathlib import Path
 from torch import Tensor
 
 from fusemoe_kernels import monitor
-from fusemoe_kernels.demo.files import write_whole
-from fusemoe_kernels.demo.fitting import Fit
-from fusemoe_kernels.demo.predictor import INFERENCE_BATCH, mean_logits
+from fusemoe_kernels.training.files import write_whole
+from fusemoe_kernels.training.fitting import Fit
+from fusemoe_kernels.training.predictor import INFERENCE_BATCH, mean_logits
 
 FIGURES = ("routing_usage.png", "routing_classes.png", "routing_missing.png")
 

@@ -8,10 +8,10 @@ import torch
 
 from fusemoe_kernels.data.batching import collate
 from fusemoe_kernels.demo.cohort import Cohort
-from fusemoe_kernels.demo.fitting import cross_fit
-from fusemoe_kernels.demo.metrics import auroc
-from fusemoe_kernels.demo.recipe import Recipe
-from fusemoe_kernels.demo.samples import remove_modalities
+from fusemoe_kernels.training.fitting import cross_fit
+from fusemoe_kernels.training.metrics import auroc
+from fusemoe_kernels.training.recipe import Recipe
+from fusemoe_kernels.training.samples import remove_modalities
 
 GATES = ("laplace", "gaussian", "softmax")
 SEEDS = (0, 1, 2)

@@ -13,12 +13,12 @@ from torch import Tensor
 from fusemoe_kernels.data.batching import collate
 from fusemoe_kernels.demo.cohort import Cohort, Labelled
 from fusemoe_kernels.demo.figures import record_routing, save_figures
-from fusemoe_kernels.demo.files import write_whole
-from fusemoe_kernels.demo.fitting import Fit, cross_fit
-from fusemoe_kernels.demo.metrics import auroc
-from fusemoe_kernels.demo.recipe import Recipe
 from fusemoe_kernels.demo.run_folder import METRICS, WEIGHTS, arriving_together, check_writable
 from fusemoe_kernels.demo.timing import step_milliseconds
+from fusemoe_kernels.training.files import write_whole
+from fusemoe_kernels.training.fitting import Fit, cross_fit
+from fusemoe_kernels.training.metrics import auroc
+from fusemoe_kernels.training.recipe import Recipe
 
 
 def train(

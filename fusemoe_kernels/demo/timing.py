@@ -7,9 +7,9 @@ import time
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.demo.fitting import Fit, shuffled_batches
-from fusemoe_kernels.demo.step import GraphedStep, TrainingStep
 from fusemoe_kernels.runtime.backend import use_backend
+from fusemoe_kernels.training.fitting import Fit, shuffled_batches
+from fusemoe_kernels.training.step import GraphedStep, TrainingStep
 
 WARMUP_STEPS = 4  # enough to capture a CUDA graph
 TIMED_STEPS = 10

@@ -8,10 +8,10 @@ import torch
 
 from fusemoe_kernels.data import Scaler, collate
 from fusemoe_kernels.demo.cohort import simulated_cohort
-from fusemoe_kernels.demo.fitting import shuffled_batches
-from fusemoe_kernels.demo.recipe import Recipe, build_model, with_magnitudes
-from fusemoe_kernels.demo.samples import Samples
-from fusemoe_kernels.demo.step import TrainingStep
+from fusemoe_kernels.training.fitting import shuffled_batches
+from fusemoe_kernels.training.recipe import Recipe, build_model, with_magnitudes
+from fusemoe_kernels.training.samples import Samples
+from fusemoe_kernels.training.step import TrainingStep
 from tests.support.offline import compile_offline
 from tests.support.simulator.card import run_simulated
 

@@ -1,24 +1,31 @@
 """One training step: loss, gradients, clipping, AdamW and a running average of the weights."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusemoe_kernels.data.batching import Batch
-from fusemoe_kernels.demo.recipe import Recipe
 from fusemoe_kernels.nn.training import parameter_groups
 from fusemoe_kernels.ops.experts.operators import EXPERTS
 from fusemoe_kernels.runtime.backend import explain_backend
 from fusemoe_kernels.runtime.checks import check_same
 from fusemoe_kernels.runtime.private import optional
+from fusemoe_kernels.training.recipe import Recipe
 
 ALIGNMENT = 16  # elements, so that each parameter starts on a cache line as a fresh tensor would
 GRAPH_WARMUP_STEPS = 3
 
 _copy_all = optional("_foreach_copy_") or (lambda *lists: list(map(Tensor.copy_, *lists)))
+
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+def binary_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.binary_cross_entropy_with_logits(logits.squeeze(1), labels)
 
 
 class TrainingStep:
@@ -28,8 +35,8 @@ class TrainingStep:
     few calls in all, where they would cost a few for each parameter.
     """
 
-    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
-        self.model, self.recipe = model.train(), recipe
+    def __init__(self, model: nn.Module, recipe: Recipe, loss: Loss = binary_loss) -> None:
+        self.model, self.recipe, self.loss = model.train(), recipe, loss
         groups = [group for group in parameter_groups(model, recipe.lr) if group["params"]]
         self._parameters = [parameter for group in groups for parameter in group["params"]]
         sizes = [sum(map(_padded_size, group["params"])) for group in groups]
@@ -56,7 +63,7 @@ class TrainingStep:
                 "would not train them; make a new one"
             )
         logits, aux_loss = self.model(inputs)
-        loss = F.binary_cross_entropy_with_logits(logits.squeeze(1), labels) + aux_loss
+        loss = self.loss(logits, labels) + aux_loss
         _copy_all(self._grads, torch.autograd.grad(loss, self._parameters))
         norm = torch.linalg.vector_norm(self._grad)
         self._grad.div_(norm.div_(self.recipe.max_grad_norm).clamp_min_(1))
@@ -80,14 +87,14 @@ class TrainingStep:
 class GraphedStep(TrainingStep):
     """The same step, replayed from a CUDA graph. Every batch must have the first one's shapes."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+    def __init__(self, model: nn.Module, recipe: Recipe, loss: Loss = binary_loss) -> None:
         backend, reason = explain_backend(EXPERTS, next(model.parameters()).device)
         if backend == "reference":
             raise ValueError(
                 "a CUDA graph needs the experts' kernels, since their reference waits for the "
                 f"device and cannot be captured: {reason}"
             )
-        super().__init__(model, recipe)
+        super().__init__(model, recipe, loss)
         self._graph, self._stream, self._calls = torch.cuda.CUDAGraph(), torch.cuda.Stream(), 0
 
     def __call__(self, inputs: Batch, labels: Tensor) -> Tensor:

@@ -50,12 +50,20 @@ class Recipe:
 
 
 def build_model(
-    channels: Mapping[str, int], static: Sequence[str], recipe: Recipe, **options: Any
+    channels: Mapping[str, int],
+    static: Sequence[str],
+    recipe: Recipe,
+    *,
+    starting_outputs: Sequence[float] = (STARTING_LOGIT,),
+    **options: Any,
 ) -> FuseMoE:
-    """A binary classifier of `with_magnitudes(inputs)`, for inputs with these channels."""
+    """A model of `with_magnitudes(inputs)`, for inputs with these channels.
+
+    It has one output for each of `starting_outputs`, and gives those numbers until it is trained.
+    """
     model = FuseMoE(
         {name: 2 * count for name, count in channels.items()},
-        1,
+        len(starting_outputs),
         static=static,
         counts=True,
         mixer="cross",
@@ -75,7 +83,8 @@ def build_model(
     )
     # Start from "everyone has the usual risk". A short run never quite unlearns a random head.
     torch.nn.init.zeros_(model.head.weight)
-    torch.nn.init.constant_(model.head.bias, STARTING_LOGIT)
+    with torch.no_grad():
+        model.head.bias.copy_(torch.tensor(starting_outputs))
     return model
 
 

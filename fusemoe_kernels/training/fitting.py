@@ -1,7 +1,7 @@
 """Training by cross-validation: each fold gives a validation score and a member of the ensemble."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,13 +9,19 @@ from tqdm import tqdm
 
 from fusemoe_kernels.data.batching import Batch, collate
 from fusemoe_kernels.data.scaler import Scaler
-from fusemoe_kernels.demo.cohort import Labelled
-from fusemoe_kernels.demo.metrics import auroc, binary_labels
-from fusemoe_kernels.demo.predictor import Predictor, mean_logits
-from fusemoe_kernels.demo.recipe import Recipe
-from fusemoe_kernels.demo.samples import Samples
-from fusemoe_kernels.demo.step import GraphedStep, TrainingStep
 from fusemoe_kernels.runtime.checks import to_python
+from fusemoe_kernels.training.metrics import auroc, binary_labels
+from fusemoe_kernels.training.predictor import Predictor, mean_logits
+from fusemoe_kernels.training.recipe import Recipe
+from fusemoe_kernels.training.samples import Samples
+from fusemoe_kernels.training.step import GraphedStep, TrainingStep
+
+
+class Labelled(NamedTuple):
+    """Records for `fk.data.collate`, and their labels [N] of 0 and 1."""
+
+    records: list[dict[str, Any]]
+    labels: Tensor
 
 
 class Fit(NamedTuple):

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import fusemoe_kernels as fk
 from fusemoe_kernels import demo
-from fusemoe_kernels.demo import fitting
-from fusemoe_kernels.demo.samples import remove_modalities
+from fusemoe_kernels.training import fitting
+from fusemoe_kernels.training.samples import remove_modalities
 
 QUICK = demo.Recipe(folds=2, epochs=1, batch_size=16)
 

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 import fusemoe_kernels as fk
 from fusemoe_kernels import demo
-from fusemoe_kernels.demo.files import load_state, save_state, write_whole
 from fusemoe_kernels.demo.run_folder import RUN_FILES, arriving_together
+from fusemoe_kernels.training.files import load_state, save_state, write_whole
 
 # Saved by 0.2.1, with its outputs. The modalities are not sorted, and some times are out of range.
 RELEASED = Path(__file__).parent / "released"

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from fusemoe_kernels.data.batching import Batch, Record, collate
 from fusemoe_kernels.data.scaler import Scaler
-from fusemoe_kernels.demo.files import load_state, save_state
-from fusemoe_kernels.demo.recipe import Recipe, build_model, with_magnitudes
-from fusemoe_kernels.demo.samples import Samples
+from fusemoe_kernels.training.files import load_state, save_state
+from fusemoe_kernels.training.recipe import Recipe, build_model, with_magnitudes
+from fusemoe_kernels.training.samples import Samples
 
 INFERENCE_BATCH = 256
 

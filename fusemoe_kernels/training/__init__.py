@@ -1,0 +1,1 @@
+"""Training FuseMoE on your own data, and predicting with it."""
