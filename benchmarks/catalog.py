@@ -86,6 +86,37 @@ def named_workloads():
     ]
 
 
+# What the performance page shows, by subject.
+HEADLINES = {
+    "attention": ["physionet", "mimic", "long"],
+    "gate": ["small", "tutorial"],
+    "routing": ["small", "tokens"],
+    "experts": ["small", "tokens", "wide"],
+    "nn.MultiTimeAttention": ["mimic"],
+    "nn.MoE": ["small"],
+    "training step": ["physionet", "default sizes"],
+    "one prediction": ["physionet"],
+    "compat attention": ["notes"],
+    "compat MoE": ["paper, joint"],
+    "transformers training": ["Granite"],
+    "transformers decoding": ["Granite"],
+}
+
+
+def is_headline(subject, workload, direction):
+    """An operation counts with its backward pass, and inference without."""
+    inference = subject in ("one prediction", "transformers decoding")
+    return workload in HEADLINES.get(subject, ()) and (inference or direction == BOTH)
+
+
+def headline_workloads():
+    return [
+        entry
+        for entry in named_workloads()
+        if entry.dtype == MAIN_DTYPE and is_headline(entry.subject, entry.workload, entry.direction)
+    ]
+
+
 def _transformers_blocks():
     for name, sizes in transformers.MODELS.items():
         # At OLMoE's size, one backward pass of "eager" takes up to a minute on a CPU.

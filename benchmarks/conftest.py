@@ -12,6 +12,7 @@ STARTED = time.monotonic()
 def pytest_addoption(parser):
     parser.addoption("--sweep", type=int, metavar="SEED", help="sizes drawn from this seed")
     parser.addoption("--cases", type=int, default=45, help="how many sizes a sweep draws")
+    parser.addoption("--headline", action="store_true", help="the performance page's workloads")
     parser.addoption("--eager", action="store_true", help="leave out the compiled rivals")
     parser.addoption("--minutes", type=float, help="start no case after this long")
     parser.addoption("--record", action="store_true", help="update benchmarks/results")
@@ -24,15 +25,18 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     seed, count = map(metafunc.config.getoption, ("sweep", "cases"))
     entries = catalog.named_workloads() if seed is None else catalog.sweep(seed, count)
+    if metafunc.config.getoption("headline"):
+        entries = catalog.headline_workloads()
     if "entry" in metafunc.fixturenames:
         metafunc.parametrize("entry", entries, ids=str)
 
 
 def pytest_collection_modifyitems(config, items):
-    """The scaling cases come last, and are no part of a sweep."""
+    """The scaling cases come last, and only in a run of all the named workloads."""
     races = [item for item in items if "entry" in item.fixturenames]
     others = [item for item in items if item not in races]
-    items[:] = races + others if config.getoption("sweep") is None else races
+    whole = config.getoption("sweep") is None and not config.getoption("headline")
+    items[:] = races + others if whole else races
 
 
 def pytest_runtest_setup(item):

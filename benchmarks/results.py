@@ -10,6 +10,7 @@ from typing import NamedTuple
 from benchmarks import machine
 
 FOLDER = Path(__file__).parent / "results"
+PROJECT = Path(__file__).parents[1] / "pyproject.toml"
 CASE = ("subject", "workload", "dtype", "direction")
 FIGURES = ("wall_ms", "gpu_ms", "peak_mb", "share_of_limit")
 
@@ -52,10 +53,12 @@ def record(rows, seed):
     path = _machine_folder() / ("workloads.csv" if seed is None else f"sweep-{seed}.csv")
     measured = {_case_of(row) for row in rows}
     kept = [row for row in load(path) if _case_of(row) not in measured] if path.exists() else []
+    release = re.search(r'^version = "(.*)"', PROJECT.read_text(), re.MULTILINE)[1]
     with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, [*CASE, "contender", *FIGURES], lineterminator="\n")
+        columns = [*CASE, "contender", *FIGURES, "release"]
+        writer = csv.DictWriter(file, columns, lineterminator="\n")
         writer.writeheader()
-        for row in kept + rows:
+        for row in kept + [row | {"release": release} for row in rows]:
             writer.writerow(row | {name: row[name] and f"{row[name]:.5g}" for name in FIGURES})
 
 
@@ -67,21 +70,24 @@ def load(path):
         ]
 
 
-def table(all_races, columns=CASE):
+def table(all_races):
+    lines = [{name: race.ours[name] for name in CASE} | cells(race) for race in all_races]
+    return f"{markdown(lines)}\n\nOver all of them, {spread(all_races)}."
+
+
+def spread(all_races):
     speedups = [race.speedup() for race in all_races]
-    summary = (
-        f"Geometric mean {statistics.geometric_mean(speedups):.1f}x, worst {min(speedups):.2f}x."
-    )
-    return _markdown([_line(race, columns) for race in all_races]) + "\n\n" + summary
+    mean = statistics.geometric_mean(speedups)
+    return f"the geometric mean is {mean:.1f}x and the worst {min(speedups):.2f}x"
 
 
 def verdict(race):
     """One race in a line."""
-    return "; ".join(f"{name} {cell}" for name, cell in _line(race, ()).items() if cell)
+    return "; ".join(f"{name} {cell}" for name, cell in cells(race).items() if cell)
 
 
 def growth_table(growth):
-    return _markdown(
+    return markdown(
         [
             {
                 "what grows": name,
@@ -94,7 +100,7 @@ def growth_table(growth):
     )
 
 
-def _markdown(lines):
+def markdown(lines):
     """Aligned, so that it also reads well in a terminal."""
     header = list(lines[0])
     cells = [header, ["---"] * len(header), *(list(line.values()) for line in lines)]
@@ -102,9 +108,10 @@ def _markdown(lines):
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
 
 
-def _line(race, columns):
+def cells(race):
+    """A race's figures as text, by column."""
     ours, fastest, published = race.ours, race.fastest(), race.fastest(prefix="published")
-    line = {name: ours[name] for name in columns} | {
+    line = {
         "ms": _shown(ours["wall_ms"]),
         "fastest rival, ms": f"{_shown(fastest['wall_ms'])} ({fastest['contender']})",
         "speed-up": f"{race.speedup():.1f}x",
