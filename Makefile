@@ -3,12 +3,12 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 .PHONY: demo test lint native bench bench-gpu report sanitize sanitize-gpu test-install
-.PHONY: test-slow test-simulated gpu-report
+.PHONY: docs test-slow test-simulated gpu-report
 
 demo: native
 	fusemoe-kernels train
 
-test: native lint
+test: native lint docs
 	OMP_NUM_THREADS=1 pytest --quiet -n 2 --dist worksteal $(ARGS)
 
 # Those of tests/install need a network, and have a target of their own.
@@ -25,6 +25,10 @@ lint: $(VENV)/installed
 	ruff check .
 	ruff format --check .
 	mypy
+
+# Into build/site. A broken link, or a docstring that does not fit its signature, fails it.
+docs: $(VENV)/installed
+	mkdocs build --quiet
 
 # ARGS goes to pytest, as in `make bench ARGS="-k attention --eager"`.
 bench: native
