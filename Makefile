@@ -28,7 +28,7 @@ lint: $(VENV)/installed
 
 # Into build/site. A broken link, or a docstring that does not fit its signature, fails it.
 docs: $(VENV)/installed
-	mkdocs build --quiet
+	mkdocs build
 
 # ARGS goes to pytest, as in `make bench ARGS="-k attention --eager"`.
 bench: native
