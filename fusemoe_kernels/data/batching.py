@@ -37,24 +37,50 @@ def collate(records: Sequence[tuple[Record, Any]]) -> tuple[Batch, Any]: ...
 def collate(records: Sequence[Any]) -> Batch | tuple[Batch, Any]:
     """Turn records into the input of `fk.nn.FuseMoE`; also a DataLoader's `collate_fn`.
 
-    A record maps each modality's name to the tuple `(times [L], values [L, C])`, or to `values [C]`
-    if it is static, as tensors, arrays, tables or lists. A cell that is NaN, None, NA or masked was
-    not observed. A modality that a record lacks is left out, None or of length 0. Times count from
-    the record's own start, and durations become hours.
+    Args:
+        records: For each sample, a dict from each modality's name to the tuple
+            `(times [L], values [L, C])` in any order of time, or to `values [C]` if it is static,
+            as tensors, arrays, pandas objects or lists. `values [L]` is one channel. A cell that
+            is NaN, None, NA or masked was not observed. A modality that a record lacks is left
+            out, None or of length 0. Times count from the record's own start, and durations
+            become hours. The items may also be `(record, label)` pairs.
 
-    Gives `{name: (values, times, mask)}`, sorted by name, with `(values, mask)` for a static
-    modality, and 0 under the mask. All is float32, except times that only float64 tells apart. A
-    modality that no record has is left out. `(record, label)` pairs give `(inputs, labels)`.
+    Returns:
+        `{name: (values [B, L, C], times [B, L], mask [B, L, C])}`, sorted by name, with
+            `(values [B, C], mask [B, C])` for a static modality. Each is padded to its own longest
+            record, with 0 under the boolean mask, and one that no record has is left out. All is
+            float32, except that a modality's times are float64 if float32 would merge two of a
+            record's, or move one by over 1% of its duration. Pairs give `(inputs, labels)`, with
+            NaN for a missing label.
+
+    Raises:
+        TypeError: For cells that are not numbers, such as dates.
+        ValueError: For Unix timestamps, infinite values, an observation without a finite time, a
+            pair that may be two rows, such as `[(0.5, 72), (2.0, 80)]`, and DataFrames or static
+            Series whose names differ between records, or come in another order.
     """
+    if not isinstance(records, Mapping):
+        records = list(records)
+        if records and all(isinstance(item, tuple | list) and len(item) == 2 for item in records):
+            labels = [_read_label(label) for _, label in records]
+            inputs = collate([record for record, _ in records])
+            return inputs, torch.utils.data.default_collate(labels)
+    modalities, rows = read_entries(records), range(len(records))
+    batch = {name: stack_entries(name, entries, rows) for name, entries in modalities.items()}
+    columns = {name: own for name in batch if (own := shared_columns(name, modalities[name]))}
+    if columns:
+        # As on a state dict: torch takes an OrderedDict wherever it takes a dict, and keeps this.
+        batch = collections.OrderedDict(batch)
+        vars(batch)["columns"] = columns
+    return batch
+
+
+def read_entries(records: Sequence[Record]) -> dict[str, dict[int, _Entry]]:
+    """For each modality, sorted by name, its entry in each record that has one."""
     if isinstance(records, Mapping):
         raise TypeError("records must be a list of records, got a single one")
-    records = list(records)
-    if not records:
+    if not len(records):
         raise ValueError("records must hold at least one record, got none")
-    if all(isinstance(item, tuple | list) and len(item) == 2 for item in records):
-        labels = [_read_label(label) for _, label in records]
-        return collate([record for record, _ in records]), torch.utils.data.default_collate(labels)
-
     modalities: dict[str, dict[int, _Entry]] = {}
     for index, record in enumerate(records):
         if not isinstance(record, Mapping):
@@ -64,14 +90,9 @@ def collate(records: Sequence[Any]) -> Batch | tuple[Batch, Any]:
         for name, given in record.items():
             if entry := _read_entry(f"records[{index}][{name!r}]", given):
                 modalities.setdefault(name, {})[index] = entry
-    names = sorted(modalities, key=str)
-    batch = {name: _stack(name, modalities[name], len(records)) for name in names}
-    columns = {name: own for name in names if (own := _shared_columns(name, modalities[name]))}
-    if columns:
-        # As on a state dict: torch takes an OrderedDict wherever it takes a dict, and keeps this.
-        batch = collections.OrderedDict(batch)
-        vars(batch)["columns"] = columns
-    return batch
+    for name, entries in modalities.items():
+        _check_channels(name, entries)
+    return {name: modalities[name] for name in sorted(modalities, key=str)}
 
 
 def columns_of(batch: object) -> dict[str, list[str]]:
@@ -82,6 +103,31 @@ def columns_of(batch: object) -> dict[str, list[str]]:
 def cell_mask(values: Tensor, mask: Tensor) -> Tensor:
     """A boolean for each value, from a mask of any dtype that may cover whole steps."""
     return (mask if mask.ndim == values.ndim else mask[..., None]).bool().expand_as(values)
+
+
+def check_batch(inputs: object) -> None:
+    """Refuse what does not have the form of a `Batch`."""
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"inputs must be a dict from collate, got {type(inputs).__name__}")
+    for name, entry in inputs.items():
+        shapes = [
+            list(part.shape) if isinstance(part, Tensor) else type(part).__name__
+            for part in (entry if isinstance(entry, tuple | list) else [entry])
+        ]
+        match shapes:
+            case [[b, length, c], times, mask] if times == [b, length] and mask in (
+                [b, length, c],
+                [b, length, 1],
+                [b, length],
+            ):
+                pass
+            case [[b, c], mask] if mask in ([b, c], [b, 1], [b]):
+                pass
+            case _:
+                raise ValueError(
+                    f"inputs[{name!r}] must be (values [B, L, C], times [B, L], mask) or "
+                    f"(values [B, C], mask), as collate gives them, got {shapes}"
+                )
 
 
 def _read_label(label: Any) -> Any:
@@ -152,7 +198,8 @@ def _is_indexed_by_time(cells: Any) -> bool:
     return getattr(index_type, "kind", None) in ("f", "m", "M")
 
 
-def _shared_columns(name: str, entries: dict[int, _Entry]) -> list[str] | None:
+def shared_columns(name: str, entries: dict[int, _Entry]) -> list[str] | None:
+    """The channels' names, on which all the entries that have names must agree."""
     named = [(index, entry.columns) for index, entry in entries.items() if entry.columns]
     for index, columns in named:
         if columns != named[0][1]:
@@ -163,7 +210,7 @@ def _shared_columns(name: str, entries: dict[int, _Entry]) -> list[str] | None:
     return named[0][1] if named else None
 
 
-def _stack(name: str, entries: dict[int, _Entry], size: int) -> tuple[Tensor, ...]:
+def _check_channels(name: str, entries: dict[int, _Entry]) -> None:
     first_index, first = next(iter(entries.items()))
     channels, is_static = first.values.shape[-1], first.times is None
     for index, entry in entries.items():
@@ -173,36 +220,45 @@ def _stack(name: str, entries: dict[int, _Entry], size: int) -> tuple[Tensor, ..
                 f"in records[{first_index}] and {_describe(entry)} in records[{index}]"
             )
 
+
+def stack_entries(name: str, entries: dict[int, _Entry], rows: Sequence[int]) -> tuple[Tensor, ...]:
+    """One modality of the records `rows`, padded."""
+    first = next(iter(entries.values()))
+
+    def refuse(wrong: Tensor, complaint: str) -> None:
+        if wrong.any():
+            raise ValueError(f"records[{rows[int(wrong.nonzero()[0, 0])]}][{name!r}] {complaint}")
+
     def padded(field: str) -> Tensor:
         absent = getattr(first, field)[:0]
-        rows = [getattr(entries[i], field) if i in entries else absent for i in range(size)]
-        return pad_sequence(rows, batch_first=True, padding_value=torch.nan)
+        parts = [getattr(entries[i], field) if i in entries else absent for i in rows]
+        if first.times is None:
+            gaps = torch.full_like(first.values, torch.nan)
+            return torch.stack([part if len(part) else gaps for part in parts])
+        return pad_sequence(parts, batch_first=True, padding_value=torch.nan)
 
     values = padded("values")
-    _refuse(values.isinf(), name, "has a value that is infinite in float32; NaN marks a gap")
+    refuse(values.isinf(), "has a value that is infinite in float32; NaN marks a gap")
     mask = values == values
     values.nan_to_num_(0.0)
-    if is_static:
+    if first.times is None:
         return values, mask
-    times, observed = padded("times"), mask.any(2)
-    _check_times(name, times.where(observed, 0), observed)
+    observed = mask.any(2)
+    times = padded("times").where(observed, 0)
+    refuse(~times.isfinite(), "has an observed value at a time that is not finite")
+    refuse(
+        _are_timestamps(times, observed),
+        "has times too large to tell apart; count them from the record's start, say in hours",
+    )
     return values, narrow_times(times, observed), mask
 
 
-def _check_times(name: str, times: Tensor, observed: Tensor) -> None:
-    _refuse(~times.isfinite(), name, "has an observed value at a time that is not finite")
+def _are_timestamps(times: Tensor, observed: Tensor) -> Tensor:
+    if not times.numel():
+        return observed.any(1)
     moved, duration = rounding_and_duration(times, observed)
-    timestamps = (duration > 0) & (moved > TIMESTAMP_ROUNDING * duration) & (moved > 1)
-    _refuse(
-        timestamps | (times.abs() > LARGEST_TIME).any(1),
-        name,
-        "has times too large to tell apart; count them from the record's start, say in hours",
-    )
-
-
-def _refuse(wrong: Tensor, name: str, complaint: str) -> None:
-    if wrong.any():
-        raise ValueError(f"records[{int(wrong.nonzero()[0, 0])}][{name!r}] {complaint}")
+    blurred = (duration > 0) & (moved > TIMESTAMP_ROUNDING * duration) & (moved > 1)
+    return blurred | (times.abs() > LARGEST_TIME).any(1)
 
 
 def _describe(entry: _Entry) -> str:

@@ -1,12 +1,16 @@
 """Scaling of values and times that outliers and constant channels do not break."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.data.batching import Batch, cell_mask, columns_of
+from fusemoe_kernels.data.batching import Batch, cell_mask, check_batch, columns_of
+from fusemoe_kernels.data.samples import Samples
 from fusemoe_kernels.data.times import narrow_times
 from fusemoe_kernels.runtime.checks import to_python
 
@@ -20,10 +24,23 @@ TIME_FENCE = 10.0
 class Scaler:
     """Maps each channel to a standard normal by rank, clipped at ±3, and times to [0, 1].
 
-    Make one with `Scaler.fit(inputs)` and call it on batches from `collate`. Ranks ignore how far
-    an outlier lies. A channel that was constant or never observed in the fit always gives 0.
-    Times beyond the fitted range keep their order, and grow only logarithmically.
-    `Scaler(scaler.state_dict())` is the same scaler.
+    Make one with `Scaler.fit` on the training data, and call it on every batch. It is not a
+    module, so casting a model to 16 bits leaves it exact.
+
+    | Input | Result |
+    |---|---|
+    | a value | the normal score of its rank in its channel; ties share their middle rank |
+    | an outlier, such as a pH of 735 | ±3, without moving the other values |
+    | a channel that was constant or never observed in the fit | 0; its mask is kept |
+    | a time | mapped linearly from its modality's fitted range to [0, 1] |
+    | a time at d ranges beyond that range | 1 + log(1 + d), or -log(1 + d) before it |
+
+    The fitted range leaves out a stray time: one that lies ten 10%-to-90% ranges beyond that
+    range, after a gap longer than the times before it span.
+
+    Args:
+        state: What `state_dict` gave. A state from 0.2.1 or earlier keeps the order of modalities,
+            and the times clipped to [0, 1], that its model was trained with.
     """
 
     def __init__(self, state: Mapping[str, Mapping[str, Any]]) -> None:
@@ -34,32 +51,51 @@ class Scaler:
         self._state = {name: dict(tables) for name, tables in state.items()}
 
     @classmethod
-    def fit(cls, inputs: Mapping[str, Sequence[Tensor]]) -> "Scaler":
-        """Fit to the observed cells of `collate(training_records)`."""
-        _check_batch(inputs)
-        state, columns = {}, columns_of(inputs)
-        for name in sorted(inputs, key=str):
-            values, *times, mask = (tensor.detach().cpu() for tensor in inputs[name])
-            mask = cell_mask(values, mask)
-            cells = zip(values.flatten(0, -2).T, mask.flatten(0, -2).T, strict=True)
-            knots, scores = zip(*(_fit_channel(row[seen]) for row, seen in cells), strict=True)
+    def fit(cls, inputs: Mapping[str, Sequence[Tensor]] | Samples) -> "Scaler":
+        """Fit to the observed cells of the training data.
+
+        Args:
+            inputs: A batch from `collate`, or `Samples`. A step that several samples share counts
+                once, and one that none of them sees does not count.
+        """
+        if not isinstance(inputs, Samples):
+            check_batch(inputs)
+            if not inputs:
+                return cls({})
+            inputs = Samples.from_batch(inputs)
+        state = {}
+        for name in sorted(inputs.modalities, key=str):
+            steps = inputs.modalities[name]
+            seen = steps.seen()
+            cells = zip(steps.values.cpu().T, steps.mask.cpu().T, strict=True)
+            fitted = (_fit_channel(row[observed & seen]) for row, observed in cells)
+            knots, scores = zip(*fitted, strict=True)
             tables: dict[str, Any] = {"knots": torch.stack(knots), "scores": torch.stack(scores)}
-            if times:
-                tables["time_range"] = _fit_times(times[0][mask.any(2)])
-            if name in columns:
-                tables["columns"] = columns[name]
+            if steps.times is not None:
+                tables["time_range"] = _fit_times(steps.seen_times())
+            if steps.columns:
+                tables["columns"] = steps.columns
             state[to_python(name)] = tables | {"format": torch.tensor(FORMAT)}
         return cls(state)
 
-    def __call__(self, inputs: Mapping[str, Sequence[Tensor]]) -> Batch:
-        """The same batch, scaled, with 0 under the mask and the dtypes that `collate` gives."""
-        _check_batch(inputs)
-        for name, columns in columns_of(inputs).items():
-            if columns != (fitted := self._state.get(name, {}).get("columns", columns)):
-                raise ValueError(
-                    f"inputs[{name!r}] must have the columns {fitted} in this order, "
-                    f"as in the fit, got {columns}"
-                )
+    @overload
+    def __call__(self, inputs: Samples) -> Samples: ...
+    @overload
+    def __call__(self, inputs: Mapping[str, Sequence[Tensor]]) -> Batch: ...
+    def __call__(self, inputs: Mapping[str, Sequence[Tensor]] | Samples) -> Batch | Samples:
+        """Scale values and times.
+
+        Args:
+            inputs: A batch from `collate`, or `Samples`. Channels that have names must have those
+                of the fit, in the same order.
+
+        Returns:
+            The same kind, scaled, with 0 under the mask and the dtypes that `collate` gives.
+        """
+        if isinstance(inputs, Samples):
+            return self._scale_samples(inputs)
+        check_batch(inputs)
+        self._check_columns(columns_of(inputs))
         return {name: self._scale(name, *entry) for name, entry in inputs.items()}
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
@@ -79,6 +115,31 @@ class Scaler:
     def __repr__(self) -> str:
         return f"Scaler({self.channels})"
 
+    def _check_columns(self, given: Mapping[str, list[str] | None]) -> None:
+        for name, columns in given.items():
+            if columns and columns != (fitted := self._state.get(name, {}).get("columns", columns)):
+                raise ValueError(
+                    f"inputs[{name!r}] must have the columns {fitted} in this order, "
+                    f"as in the fit, got {columns}"
+                )
+
+    def _scale_samples(self, samples: Samples) -> Samples:
+        self._check_columns({name: steps.columns for name, steps in samples.modalities.items()})
+        scaled = samples.map(self.__call__).modalities
+        # A step has another time in each sample that sees it, so times are scaled batch by batch.
+        for name, steps in scaled.items():
+            if steps.scale_times is not None:
+                raise ValueError("inputs must be samples that no scaler has scaled yet")
+            if steps.times is not None:
+                scaled[name] = dataclasses.replace(steps, scale_times=self._time_scaling(name))
+        return Samples(scaled, samples.count)
+
+    def _time_scaling(self, name: str) -> Callable[[Tensor], Tensor]:
+        tables = self._state[name]
+        start, end = tables["time_range"].tolist()
+        span = end - start if end > start else 1.0
+        return functools.partial(_scale_times, start=start, span=span, clip="format" not in tables)
+
     def _scale(self, name: str, values: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
         *times, mask = rest
         if name not in self._state:
@@ -97,11 +158,10 @@ class Scaler:
         scaled[steps] = _interpolate(values[steps].T, knots, scores).T.where(seen[steps], 0)
         if not times:
             return scaled, mask
-        start, end = tables["time_range"].to(values.device)
-        span = torch.where(end > start, end - start, 1.0)
+        scale_times = self._time_scaling(name)
         if "format" not in tables:
-            return scaled, ((times[0] - start) / span).clamp(0, 1).float().where(steps, 0), mask
-        return scaled, narrow_times(_tame((times[0].double() - start) / span), steps), mask
+            return scaled, scale_times(times[0]).float().where(steps, 0), mask
+        return scaled, narrow_times(scale_times(times[0].double()), steps), mask
 
 
 def _check_state(state: object) -> None:
@@ -118,32 +178,9 @@ def _check_state(state: object) -> None:
             )
 
 
-def _check_batch(inputs: object) -> None:
-    if not isinstance(inputs, Mapping):
-        raise TypeError(f"inputs must be a dict from collate, got {type(inputs).__name__}")
-    for name, entry in inputs.items():
-        shapes = [
-            list(part.shape) if isinstance(part, Tensor) else type(part).__name__
-            for part in (entry if isinstance(entry, tuple | list) else [entry])
-        ]
-        match shapes:
-            case [[b, length, c], times, mask] if times == [b, length] and mask in (
-                [b, length, c],
-                [b, length, 1],
-                [b, length],
-            ):
-                pass
-            case [[b, c], mask] if mask in ([b, c], [b, 1], [b]):
-                pass
-            case _:
-                raise ValueError(
-                    f"inputs[{name!r}] must be (values [B, L, C], times [B, L], mask) or "
-                    f"(values [B, C], mask), as collate gives them, got {shapes}"
-                )
-
-
 def _sorted_finite(numbers: Tensor) -> Tensor:
-    return numbers[numbers.isfinite()].sort().values
+    array = numbers.numpy()  # NumPy sorts ten times as fast, since it returns no indices
+    return torch.from_numpy(np.sort(array[np.isfinite(array)]))
 
 
 def _fit_channel(observed: Tensor) -> tuple[Tensor, Tensor]:
@@ -185,9 +222,12 @@ def _last_time(ordered: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return before_gaps[0] if len(before_gaps) else ordered[-1]
 
 
-def _tame(times: Tensor) -> Tensor:
-    """Times in [0, 1] as they are. The others keep their order, but stay near."""
+def _scale_times(times: Tensor, start: float, span: float, clip: bool) -> Tensor:
+    """The range becomes [0, 1]. Unless clipped, times beyond it keep their order, but stay near."""
+    times = (times - start) / span
     inside = times.clamp(0, 1)
+    if clip or (times.is_cpu and inside.equal(times)):
+        return inside
     beyond = times - inside
     return inside + beyond.abs().log1p().copysign(beyond)
 
