@@ -28,7 +28,7 @@ class Recipe:
     num_heads: int = 1
     embed_time: int = 16
     dropout: float = 0.3
-    modality_dropout: float = 0.0
+    modality_dropout: float = 0.1  # without it, a missing modality reads as a low risk
     # Training
     folds: int = 5
     epochs: int = 7
