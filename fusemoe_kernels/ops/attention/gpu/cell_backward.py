@@ -28,15 +28,8 @@ from fusemoe_kernels.ops.attention.gpu.buffers import (
 from fusemoe_kernels.ops.attention.gpu.cell_forward import is_taken
 from fusemoe_kernels.ops.attention.gpu.masks import most_bits, take_lowest, undropped
 from fusemoe_kernels.ops.attention.gpu.parts import part_of, write_rows
-from fusemoe_kernels.ops.attention.gpu.pieces import (
-    LOG2_E,
-    add_product,
-    dot_heads,
-    product,
-    score_factor,
-    split,
-    transposed,
-)
+from fusemoe_kernels.ops.attention.gpu.pieces import LOG2_E, dot_heads, score_factor
+from fusemoe_kernels.runtime.triton_products import add_product, product, split, transposed
 
 
 @triton.jit(do_not_specialize=[*VARYING, "part_words"])

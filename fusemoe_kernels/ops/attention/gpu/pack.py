@@ -13,8 +13,8 @@ from fusemoe_kernels.ops.attention.gpu.buffers import (
     unravel,
 )
 from fusemoe_kernels.ops.attention.gpu.masks import observed
-from fusemoe_kernels.ops.attention.gpu.pieces import split
 from fusemoe_kernels.runtime.triton_math import store
+from fusemoe_kernels.runtime.triton_products import split
 
 BK = tl.constexpr(32)
 BC = tl.constexpr(32)

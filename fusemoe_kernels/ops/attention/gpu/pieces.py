@@ -1,28 +1,17 @@
-"""Products at the inputs' precision, made of bfloat16 products.
+"""Attention's factors as tuples of bfloat16 pieces, which runtime/triton_products.py multiplies.
 
-A float16 number is the sum of two bfloat16 pieces, and a float32 number of three. Unlike float16,
-the pieces have the range that faint weights need. A factor is split once and used many times, and
-one that bfloat16 holds exactly, such as a mask, stays one piece. Factors are tuples of tiles.
+Unlike float16, the pieces have the range that faint weights need. A factor that bfloat16 holds
+exactly, such as a mask, stays one piece.
 """
 
 import triton
 import triton.language as tl
 
 from fusemoe_kernels.ops.attention.gpu.buffers import load_tile
-from fusemoe_kernels.runtime.triton_math import INTERPRETED, narrow
+from fusemoe_kernels.runtime.triton_math import narrow
+from fusemoe_kernels.runtime.triton_products import product, split, transposed
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def split(x: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
-    """The largest piece comes first, and each later one is what the earlier ones rounded off."""
-    pieces = (narrow(x, tl.bfloat16),)
-    rest = x.to(tl.float32)
-    for i in tl.static_range(PIECES - 1):
-        rest -= pieces[i].to(tl.float32)
-        pieces += (narrow(rest, tl.bfloat16),)  # type: ignore[assignment]
-    return pieces
 
 
 @triton.jit
@@ -40,61 +29,6 @@ def load_pieces(
     for i in tl.static_range(1, PIECES):
         pieces += (load_tile(rows + i * width, wanted, columns, width),)  # type: ignore[assignment]
     return pieces
-
-
-@triton.jit
-def transposed(pieces: tl.tuple) -> tl.tuple:
-    result = (tl.trans(pieces[0]),)
-    for i in tl.static_range(1, len(pieces)):
-        result += (tl.trans(pieces[i]),)  # type: ignore[assignment]
-    return result
-
-
-@triton.jit
-def product(
-    a: tl.tuple, b: tl.tuple, total: tl.tensor, MIRRORED: tl.constexpr = False
-) -> tl.tensor:
-    """total + a @ b, where `total` may be None. Terms below the last piece's size are left out.
-
-    MIRRORED adds the terms as b.T @ a.T would, and so gives the same bits as that.
-    """
-    if INTERPRETED:
-        # The order of a BLAS's sums depends on an element's place, which float64 hides.
-        exact = tl.dot(_joined(a), _joined(b), out_dtype=tl.float64)
-        result = (exact if total is None else exact + total).to(tl.float32)
-    elif a[0].shape[0] < 64 and b[0].shape[1] >= 64:
-        # sm_90's fastest instructions need 64 rows, which the transposed product has.
-        turned = None if total is None else tl.trans(total)
-        result = tl.trans(_add_terms(transposed(b), transposed(a), turned, not MIRRORED))
-    else:
-        result = _add_terms(a, b, total, MIRRORED)
-    return result
-
-
-@triton.jit
-def _add_terms(a: tl.tuple, b: tl.tuple, total: tl.tensor, MIRRORED: tl.constexpr) -> tl.tensor:
-    """The products of the pieces, smallest first."""
-    for order in tl.static_range((len(a) if len(a) > len(b) else len(b)) - 1, -1, -1):
-        for i in tl.static_range(
-            order if MIRRORED else 0, -1 if MIRRORED else order + 1, -1 if MIRRORED else 1
-        ):
-            if i < len(a) and order - i < len(b):
-                total = tl.dot(a[i], b[order - i], total)
-    return total
-
-
-@triton.jit
-def _joined(pieces: tl.tuple) -> tl.tensor:
-    total = pieces[0].to(tl.float32)
-    for i in tl.static_range(1, len(pieces)):
-        total += pieces[i].to(tl.float32)
-    return total.to(tl.float64)
-
-
-@triton.jit
-def add_product(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
-    """For long sums. Tensor cores truncate what they add to, which float32 results would show."""
-    return total + product(a, b, None) if len(a) == 3 else product(a, b, total)
 
 
 @triton.jit

@@ -23,15 +23,12 @@ from fusemoe_kernels.ops.attention.gpu.buffers import (
 from fusemoe_kernels.ops.attention.gpu.parts import part_of, write_rows
 from fusemoe_kernels.ops.attention.gpu.pieces import (
     LOG2_E,
-    add_product,
     as_rounded,
     dot_heads,
     load_pieces,
-    product,
     score_factor,
-    split,
-    transposed,
 )
+from fusemoe_kernels.runtime.triton_products import add_product, product, split, transposed
 
 # An inverse sum lies between 2^-24 and 2^80. Dividing by this centres that range in float32's.
 HEADROOM = tl.constexpr(2.0**28)

@@ -21,14 +21,13 @@ from fusemoe_kernels.ops.attention.gpu.buffers import (
 )
 from fusemoe_kernels.ops.attention.gpu.pieces import (
     LOG2_E,
-    add_product,
     as_rounded,
     dot_heads,
     load_pieces,
     score_factor,
-    split,
 )
 from fusemoe_kernels.runtime.triton_math import reciprocal, store
+from fusemoe_kernels.runtime.triton_products import add_product, split
 
 FAINTEST = tl.constexpr(2.0**-80)  # the least sum of shared weights that keeps its digits
 LOWEST = tl.constexpr(-3.4e38)  # a peak before any score; -inf would give -inf - -inf

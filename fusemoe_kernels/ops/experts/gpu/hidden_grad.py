@@ -15,7 +15,6 @@ from fusemoe_kernels.ops.experts.gpu.activations import (
     unit_columns,
 )
 from fusemoe_kernels.ops.experts.gpu.bias_grad import output_bias_terms
-from fusemoe_kernels.ops.experts.gpu.dots import dot
 from fusemoe_kernels.ops.experts.gpu.groups import (
     Groups,
     block,
@@ -32,6 +31,7 @@ from fusemoe_kernels.ops.experts.gpu.tables import Biases, Weights
 from fusemoe_kernels.ops.experts.gpu.tiles import grouped_tile
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
 from fusemoe_kernels.runtime.triton_math import narrow, store
+from fusemoe_kernels.runtime.triton_products import dot
 
 
 class Inputs(NamedTuple):

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fusemoe_kernels.ops.experts.gpu.activations import Activation, activate, dropout_factors
 from fusemoe_kernels.ops.experts.gpu.bias_grad import BIAS_SPAN, output_bias_terms
-from fusemoe_kernels.ops.experts.gpu.dots import dot
 from fusemoe_kernels.ops.experts.gpu.groups import (
     Groups,
     block,
@@ -31,6 +30,7 @@ from fusemoe_kernels.ops.experts.gpu.tables import expert_pointer
 from fusemoe_kernels.ops.experts.gpu.tiles import Tile, stretch_span
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
 from fusemoe_kernels.runtime.triton_math import narrow, store
+from fusemoe_kernels.runtime.triton_products import dot
 
 
 def narrow_backward(

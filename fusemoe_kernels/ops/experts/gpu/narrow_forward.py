@@ -11,7 +11,6 @@ from fusemoe_kernels.ops.experts.gpu.activations import (
     split_halves,
     unit_columns,
 )
-from fusemoe_kernels.ops.experts.gpu.dots import dot
 from fusemoe_kernels.ops.experts.gpu.groups import (
     Groups,
     block,
@@ -26,6 +25,7 @@ from fusemoe_kernels.ops.experts.gpu.tables import Biases, Weights, expert_point
 from fusemoe_kernels.ops.experts.gpu.tiles import Tile
 from fusemoe_kernels.runtime.triton_launch import launch
 from fusemoe_kernels.runtime.triton_math import narrow
+from fusemoe_kernels.runtime.triton_products import dot
 
 
 def narrow_forward(

@@ -13,7 +13,6 @@ from fusemoe_kernels.ops.experts.gpu.activations import (
     split_halves,
     unit_columns,
 )
-from fusemoe_kernels.ops.experts.gpu.dots import dot
 from fusemoe_kernels.ops.experts.gpu.groups import (
     Groups,
     block,
@@ -27,6 +26,7 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
 from fusemoe_kernels.ops.experts.gpu.tables import Biases, Weights, expert_pointer
 from fusemoe_kernels.ops.experts.gpu.tiles import Tile, grouped_tile, inner_splits
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
+from fusemoe_kernels.runtime.triton_products import dot
 
 
 def product(

@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusemoe_kernels.ops.experts.gpu.dots import dot
 from fusemoe_kernels.ops.experts.gpu.groups import (
     Groups,
     load_rows,
@@ -17,6 +16,7 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
 )
 from fusemoe_kernels.ops.experts.gpu.tiles import grouped_tile, stretch_span
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
+from fusemoe_kernels.runtime.triton_products import dot
 
 
 class Layer(NamedTuple):
