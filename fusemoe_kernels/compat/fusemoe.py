@@ -43,7 +43,11 @@ __all__ = ["HierarchicalMoE", "MoE", "MoEConfig", "multiTimeAttention"]
 
 
 class multiTimeAttention(ProjectedAttention):
-    """FuseMoE's class of this name, on `mtand_attention`."""
+    """FuseMoE's class of this name, on `fk.mtand_attention`.
+
+    Its arguments, and its differences from the original, are those of
+    `fk.compat.mtan.multiTimeAttention`.
+    """
 
     def forward(
         self,
@@ -53,10 +57,17 @@ class multiTimeAttention(ProjectedAttention):
         mask: Tensor | None = None,
         dropout: float | None = 0.1,
     ) -> Tensor:
-        """Attend from query [B or 1, Lq, embed_time] to key [B or 1, Lk, embed_time].
+        """Interpolate each channel at the query times.
 
-        `value` is [B, Lk, input_dim], and `mask` the same or [B, Lk]. Gives [B, Lq, nhidden].
-        `dropout` is the probability of dropping an attention weight in training mode.
+        Args:
+            query: The embedded query times, `[B or 1, Lq, embed_time]`.
+            key: The embedded times of the observations, `[B or 1, Lk, embed_time]`.
+            value: The observations, `[B, Lk, input_dim]`.
+            mask: Non-zero where observed, `[B, Lk, input_dim]` or `[B, Lk]`.
+            dropout: The probability of dropping an attention weight in training mode.
+
+        Returns:
+            `[B, Lq, nhidden]`.
         """
         if dropout is not None:
             check_number("dropout", dropout, 0, 1)
@@ -64,7 +75,29 @@ class multiTimeAttention(ProjectedAttention):
 
 
 class MoEConfig:
-    """The settings of `MoE` and `HierarchicalMoE`. Other keywords just become attributes."""
+    """The settings of `MoE` and `HierarchicalMoE`. The original's config object works too.
+
+    For a `HierarchicalMoE`, `num_experts`, `gating` and `top_k` are pairs (outer, inner).
+
+    Args:
+        num_experts: The number of experts. "disjoint" divides them among the modalities.
+        moe_input_size: The width of all modalities together.
+        moe_hidden_size: The width of an expert's hidden layer.
+        moe_output_size: The width of the output.
+        router_type: "joint" routes the concatenated modalities, "permod" routes each over one pool,
+            and "disjoint" routes each over a pool of its own.
+        gating: "softmax", "laplace" or "gaussian".
+        num_modalities: The number of modalities.
+        vocab_size: Unused, as in the original's layers.
+        num_tasks: Unused, as in the original's layers.
+        top_k: How many experts a row chooses.
+        disjoint_top_k: The same for "disjoint".
+        noisy_gating: Whether the routers add noise of a learned scale.
+        dropout: The probability of dropping a hidden unit.
+        hidden_act: The activation, by its name in transformers. GELU, its tanh form, ReLU and SiLU
+            run inside the kernel.
+        **others: They just become attributes.
+    """
 
     @python_arguments
     def __init__(
@@ -162,8 +195,19 @@ class _Mixture(nn.Module):
 class MoE(_Mixture):
     """FuseMoE's sparse mixture, with "joint", "permod" or "disjoint" routers.
 
-    `config` is a `MoEConfig`, ours or the original. All modalities share one gate launch, one
-    routing plan and one pass through the experts.
+    All modalities share one gate launch, one routing plan and one pass through the experts. It
+    differs from the original in these ways:
+
+    - "permod" and "disjoint" routers train, and are saved as `w_gate.{m}` and `w_noise.{m}`.
+      Loading a checkpoint without them sets them to 0, with a warning.
+    - Noise stops in `.eval()`, except in a router whose `w_gate` is still all 0: without noise,
+      that would send every row to the first k experts.
+    - The mixture is formed in log space, so it stays exact however small it is.
+    - Under autocast, the gate and its noise are in float32.
+    - The buffers `mean` and `std` are only saved.
+
+    Args:
+        config: A `MoEConfig`, or the original's.
     """
 
     w_gate: Any  # a Parameter [D, E], or a RouterList of them
@@ -200,11 +244,18 @@ class MoE(_Mixture):
         loss_coef: float = 1e-2,
         modalities: object = None,
     ) -> tuple[Tensor, Tensor]:
-        """The log of the mixture [B, moe_output_size], summed over routers, and the balance loss.
+        """Route the rows, and mix their experts' distributions.
 
-        `x` is a list of one [B, D] tensor for each modality; with "joint", also their
-        concatenation. Noise needs `train`, and training mode or a router that is still 0.
-        `modalities` is ignored.
+        Args:
+            x: A list of one `[B, D]` tensor for each modality. "joint" also takes them
+                concatenated.
+            train: False stops the noise, in any mode.
+            loss_coef: The factor on the balance loss.
+            modalities: Ignored.
+
+        Returns:
+            The log of the mixture, `[B, moe_output_size]`, summed over routers, and the balance
+            loss.
         """
         joint, disjoint = self.router_type == "joint", self.router_type == "disjoint"
         w_gate, w_noise = self.w_gate, self.w_noise
@@ -246,7 +297,16 @@ class MoE(_Mixture):
 
 
 class HierarchicalMoE(_Mixture):
-    """FuseMoE's two-level mixture. `num_experts`, `top_k` and `gating` are (outer, inner) pairs."""
+    """FuseMoE's two-level mixture.
+
+    The original makes its routers anew on each call. These start at 0, train, and are saved under
+    `outer.` and `inner.{group}.`. A seed gives the inner routers other noise than the original's.
+    The other differences are those of `MoE`.
+
+    Args:
+        config: A `MoEConfig`, or the original's, with pairs (outer, inner) for `num_experts`,
+            `top_k` and `gating`.
+    """
 
     def __init__(self, config: Any) -> None:
         config = _checked(config)
@@ -270,9 +330,16 @@ class HierarchicalMoE(_Mixture):
         loss_coef: float = 1e-2,
         modalities: object = None,
     ) -> tuple[Tensor, Tensor]:
-        """The weighted sum of the experts' log-softmax [B, moe_output_size], and the balance loss.
+        """Route the rows to groups and then to experts, and mix the experts' log-softmax.
 
-        `x` is [B, moe_input_size], or a list to concatenate. `modalities` is ignored.
+        Args:
+            x: `[B, moe_input_size]`, or a list of modalities to concatenate.
+            train: False stops the noise, in any mode.
+            loss_coef: The factor on the balance loss.
+            modalities: Ignored.
+
+        Returns:
+            The weighted sum, `[B, moe_output_size]`, and the balance loss.
         """
         x = self._joined(x)
         (groups, count), noisy = self.num_experts, self._noisy(train)

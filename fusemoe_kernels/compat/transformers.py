@@ -1,6 +1,16 @@
 """A backend for the mixture-of-experts models of Hugging Face transformers.
 
-Importing this module registers it as `experts_implementation="fusemoe"`.
+Importing this module registers it as `experts_implementation="fusemoe"`, and `fk.accelerate`
+switches a model to it. Routers, shared experts and parameters stay as they are. `save_pretrained`
+leaves the choice out, so checkpoints load without this package.
+
+| Experts | Families | Run on |
+|---|---|---|
+| Gated with SiLU; or ungated, with GELU, ReLU or SiLU | most | one `fk.expert_ffn` |
+| Another activation, or one with hooks | Gemma 4, Nemotron-H | two `fk.grouped_linear` calls |
+| Their own `_apply_gate` | GPT-OSS, DeepSeek-V4 | the same, around that method |
+| Transposed weights | GPT-OSS, Aria | the same, with no copy |
+| A norm after each expert | Ergo, Muse Spark | the same, and then that norm |
 """
 
 from typing import Any
@@ -32,9 +42,16 @@ _ACTIVATIONS: dict[type, str] = {  # by the names that expert_ffn has for them
 def experts_forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """Mix the experts [T, k] of each token [T, D]. The index `num_experts` asks for none.
+    """Mix each token's experts. transformers calls this in place of their own `forward`.
 
-    `experts` is a module of a class that `use_experts_implementation` has decorated.
+    Args:
+        experts: A module of a class that `use_experts_implementation` has decorated.
+        hidden_states: The tokens, `[T, D]`.
+        top_k_index: Their experts, `[T, k]`. The index `num_experts` asks for none.
+        top_k_weights: The weights of those choices, `[T, k]`.
+
+    Returns:
+        The weighted sums, `[T, D]`, in the tokens' dtype.
     """
     up = "gate_up_proj" if experts.has_gate else "up_proj"
     w1, w2 = getattr(experts, up), experts.down_proj

@@ -33,9 +33,11 @@ live_pools: "weakref.WeakSet[ShardedExperts]" = weakref.WeakSet()
 
 
 class ShardedExperts(Experts):
-    """What `expert_parallel` turns `Experts` into. All ranks must call it together.
+    """A pool of experts that is spread over ranks: what `expert_parallel` turns `Experts` into.
 
-    The parameters keep their names and whole shapes, as DTensors sharded by expert.
+    The parameters keep their names and whole shapes, as DTensors sharded by expert. `state_dict()`
+    holds only this rank's shards, so save with `torch.distributed.checkpoint`. All ranks must call
+    the pool together. It cannot be built directly, exported or given adapters.
     """
 
     mesh: DeviceMesh
@@ -54,6 +56,7 @@ class ShardedExperts(Experts):
 
     @property
     def takes_capacity(self) -> bool:
+        """Whether a layer with a capacity should pass a padded plan and the keyword `capacity`."""
         return self.hosts is not None or self.fixed_capacity is not None
 
     @property
@@ -65,7 +68,17 @@ class ShardedExperts(Experts):
     def forward(
         self, x: Tensor, weights: Tensor, plan: RoutingPlan, capacity: int | None = None
     ) -> Tensor:
-        """`capacity` says that the plan is padded to it."""
+        """Send each choice to the rank that owns its expert, and mix what comes back.
+
+        Args:
+            x: This rank's tokens, `[T, width]`.
+            weights: The weight of each choice, `[T, k]`.
+            plan: From `fk.route`, over the experts of all ranks.
+            capacity: The capacity that `plan` is padded to, or None for a packed plan.
+
+        Returns:
+            The weighted sums, `[T, out_features]`.
+        """
         if exporting():
             raise RuntimeError(
                 "sharded experts cannot be exported: load their checkpoint into the plain model"

@@ -19,9 +19,19 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
-    """As `torch.nn.utils.clip_grad_norm_`, by the norm of the whole model's gradient.
+    """Clip by the norm of the whole model's gradient, over sharded and plain parameters.
 
-    All ranks must call it together, and each gets the same norm, from before the clipping.
+    It replaces `torch.nn.utils.clip_grad_norm_`, which refuses that mix. All ranks must call it
+    together.
+
+    Args:
+        parameters: The parameters whose gradients are scaled, in place.
+        max_norm: The largest norm that is left as it is.
+        norm_type: The p of the p-norm, which may be `math.inf`.
+        error_if_nonfinite: Whether a norm that is NaN or infinite raises RuntimeError.
+
+    Returns:
+        The norm before the clipping, the same on every rank.
     """
     max_norm, norm_type = to_python(max_norm), to_python(norm_type)
     if max_norm != math.inf:
@@ -39,7 +49,10 @@ def clip_grad_norm_(
 
 
 class GradScaler(torch.amp.GradScaler):
-    """`torch.amp.GradScaler` for sharded experts. If one rank overflows, all skip the step."""
+    """`torch.amp.GradScaler` for a model with sharded experts, with the same arguments.
+
+    If one rank overflows, all ranks skip the step.
+    """
 
     def _unscale_grads_(
         self, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool

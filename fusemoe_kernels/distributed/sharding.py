@@ -29,18 +29,45 @@ Layer = TypeVar("Layer", bound=nn.Module)
 def expert_parallel(
     layer: Layer, group: Group = None, *, max_tokens: int | None = None, chunks: int = 1
 ) -> Layer:
-    """Shard the experts of a layer, or of all layers in a model, in place. Returns the layer.
+    """Shard the experts of a layer, or of all layers in a model, over several ranks.
 
-    `group` is a process group or a one-dimensional mesh; by default, all ranks. They start from the
-    first rank's weights. Each then brings its own tokens, capacity and loss, and an expert's
-    gradient is the mean over ranks. Wrap the model in DistributedDataParallel for the same mean in
-    the other parameters, and make the optimiser last.
+    Each `fk.nn.Experts` becomes a `ShardedExperts` in place, so a pool that several layers share
+    stays shared. Gates and shared experts stay replicated. Of E experts, each of W ranks takes
+    `ceil(E / W)` until none are left: 7 over 4 ranks gives 2, 2, 2 and 1.
 
-    `max_tokens` bounds the tokens that a rank gives a layer with a capacity in one call. Without
-    it, the hosts agree on the size of each exchange, which CUDA graphs and `fullgraph` cannot hold.
+    All ranks start from the first rank's weights. Each then brings its own tokens, capacity and
+    loss, and an expert's gradient is the mean over ranks. Wrap the model in
+    `DistributedDataParallel` afterwards for the same mean in the other parameters, and make the
+    optimiser last.
 
-    `chunks` splits each rank's experts, so that one chunk's rows travel while another's experts
-    work, in both passes. There are no more chunks than the fewest experts that a rank owns.
+    All ranks must call each sharded layer together, in evaluation too, and run the backward pass
+    through its output. A rank that has run out of data passes an empty batch.
+
+    | Layer | Rows that travel | The host waits for |
+    |---|---|---|
+    | No capacity | one for each choice | the device, once in each call |
+    | `capacity_factor` | E times the largest capacity of any rank | the other hosts |
+    | `capacity_factor` and `max_tokens` | E times the capacity for `max_tokens` | nothing |
+
+    Only the last works with CUDA graphs and `torch.compile(fullgraph=True)`. The padding changes no
+    result: a rank drops exactly what the plain layer would drop from its tokens.
+
+    Args:
+        layer: An MoE layer, or a model that holds some, already on its device or on "meta".
+        group: A process group or a one-dimensional device mesh. None means all ranks.
+        max_tokens: The most tokens that a rank gives a layer with a capacity in one call. In a
+            `FuseMoE` that is samples x modalities x `num_queries`; in a `DenseFusion`, samples.
+        chunks: Into how many parts each rank's experts are split, so that one part's rows travel
+            while another's experts work, in both passes. Results stay the same, but dropout draws
+            other masks. It is cut to the fewest experts that a rank owns.
+
+    Returns:
+        `layer` itself.
+
+    Raises:
+        TypeError: If a layer's experts are not `fk.nn.Experts`.
+        ValueError: If the ranks' layers differ, a rank would get no expert, or DDP or `fully_shard`
+            came first.
     """
     if not isinstance(layer, nn.Module):
         raise TypeError(f"layer must be a module, got {type(layer).__name__}")

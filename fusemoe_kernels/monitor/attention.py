@@ -12,10 +12,20 @@ from fusemoe_kernels.runtime.checks import check_choice
 
 
 class ChannelAttention(NamedTuple):
-    weights: Tensor  # [B, H, Lq, Lk]; a row sums to 1, or to 0 if the channel was never observed
-    query_times: Tensor  # [Lq]
-    times: Tensor  # [B, Lk]
-    observed: Tensor  # [B, Lk]
+    """One channel's attention weights, with the times that they belong to.
+
+    Attributes:
+        weights: `[B, heads, Lq, Lk]`. A row sums to 1, or to 0 if the channel was never observed.
+        query_times: `[Lq]`, in the unit of the inputs' times.
+        times: The times of the observations, `[B, Lk]`.
+        observed: Whether the channel was observed at each of them, `[B, Lk]`.
+        label: The modality and the channel, for a title.
+    """
+
+    weights: Tensor
+    query_times: Tensor
+    times: Tensor
+    observed: Tensor
     label: str
 
 
@@ -23,9 +33,19 @@ class ChannelAttention(NamedTuple):
 def attention_weights(
     model: FuseMoE, inputs: Mapping[str, Sequence[Any]], modality: str, channel: int
 ) -> ChannelAttention:
-    """Where the model looks, at each query time, in one channel of one modality.
+    """Compute where a model looks, at each query time, in one channel of one modality.
 
-    For a `MultiTimeAttention` on its own, use that layer's `attention_weights`.
+    The attention kernels store no weights, so this computes them anew. For a `MultiTimeAttention`
+    on its own, use that layer's `attention_weights`.
+
+    Args:
+        model: The model whose encoder is looked at.
+        inputs: A batch, as the model takes it.
+        modality: The name of a modality in `inputs` that is not static.
+        channel: The number of one of its channels.
+
+    Returns:
+        The weights and their times, which `plot_attention` draws.
     """
     if not isinstance(model, FuseMoE):
         raise TypeError(f"model must be an fk.nn.FuseMoE, got {type(model).__name__}")

@@ -18,7 +18,16 @@ AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def plot_usage(table: Table) -> "Figure":
-    """`Recording.usage()` as a heat map for each layer, with the dropped choices."""
+    """Draw each expert's share as a heat map for each layer, with the dropped choices.
+
+    Like the other plots, it needs the extra `fusemoe-kernels[plot]` and opens no window.
+
+    Args:
+        table: From `Recording.usage`.
+
+    Returns:
+        A matplotlib figure.
+    """
     _check_table(table, "dropped", "Recording.usage()")
 
     def label(row: Row) -> str:
@@ -29,7 +38,14 @@ def plot_usage(table: Table) -> "Figure":
 
 
 def plot_classes(table: Table) -> "Figure":
-    """`Recording.by_class()` as a heat map for each layer."""
+    """Draw each expert's share within each class as a heat map for each layer.
+
+    Args:
+        table: From `Recording.by_class`.
+
+    Returns:
+        A matplotlib figure.
+    """
     _check_table(table, "class", "Recording.by_class()")
 
     def label(row: Row) -> str:
@@ -40,7 +56,14 @@ def plot_classes(table: Table) -> "Figure":
 
 
 def plot_shift(table: Table) -> "Figure":
-    """`missing_shift()` or `shift()` as a heat map for each layer."""
+    """Draw the change in each expert's share as a heat map for each layer.
+
+    Args:
+        table: From `missing_shift` or `shift`.
+
+    Returns:
+        A matplotlib figure.
+    """
     _check_table(table, "moved", "missing_shift() or shift()")
 
     def label(row: Row) -> str:
@@ -54,7 +77,15 @@ def plot_shift(table: Table) -> "Figure":
 
 
 def plot_attention(attention: ChannelAttention, sample: int = 0) -> "Figure":
-    """One sample's weights, averaged over the heads: a dot for each query time and observation."""
+    """Draw one sample's attention, averaged over the heads: a dot for each query and observation.
+
+    Args:
+        attention: From `attention_weights`.
+        sample: Which sample of the batch.
+
+    Returns:
+        A matplotlib figure.
+    """
     if not isinstance(attention, ChannelAttention):
         raise TypeError(
             f"attention must come from attention_weights(), got {type(attention).__name__}"

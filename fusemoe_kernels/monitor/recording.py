@@ -15,14 +15,23 @@ from fusemoe_kernels.runtime.checks import check_choice, check_number, to_python
 
 
 class Problem(NamedTuple):
-    """An expert that is "idle", or onto which its pool has "collapsed"."""
+    """An expert that is idle, or onto which the routing has collapsed. It prints as a sentence.
+
+    Attributes:
+        kind: "idle" or "collapsed".
+        layer: The layer's name in the model.
+        pool: The modality that owns the expert's pool, or "" if all modalities share it.
+        expert: The expert's number in its pool.
+        chosen: The fraction of the pool's tokens that chose it, before any capacity.
+        weight: Its fraction of the pool's gate weight.
+    """
 
     kind: str
     layer: str
-    pool: str  # the modality that owns the pool, or "" for a shared one
+    pool: str
     expert: int
-    chosen: float  # the fraction of the pool's tokens that chose it
-    weight: float  # its fraction of the pool's gate weight
+    chosen: float
+    weight: float
 
     def __str__(self) -> str:
         place = f"{self.layer} ({self.pool})" if self.pool else self.layer
@@ -34,16 +43,29 @@ class Problem(NamedTuple):
 
 
 class Recording:
-    """What `record` collects. Its summaries copy from the device, so call them afterwards."""
+    """The routing that `record` has seen, summed over calls.
+
+    Printing it shows `usage()` and `problems()`. The summaries wait for the device, so call them
+    after the loop that you record.
+
+    Args:
+        per_sample: Whether each sample's weights are kept, as in `record`.
+    """
 
     def __init__(self, per_sample: bool) -> None:
         self.per_sample = per_sample
         self.layers: dict[str, dict[str, Tally]] = {}  # by layer, then by modality
 
     def usage(self, by: str = "choices") -> Table:
-        """Each expert's share of a modality's served "choices", or of its gate "weight".
+        """Tabulate each expert's share of the work, for each layer and modality.
 
-        "dropped" is the fraction of the choices that found no place.
+        Args:
+            by: "choices" counts the choices that the expert served, and "weight" sums their
+                weights.
+
+        Returns:
+            A table with the further columns "tokens", and "dropped": the fraction of the choices
+            that found no place.
         """
         check_choice("by", by, ("choices", "weight"))
         rows = []
@@ -61,10 +83,20 @@ class Recording:
         return Table(f"Each expert's share of the {'gate weight' if by == 'weight' else by}", rows)
 
     def by_class(self, labels: Tensor | Sequence[int], names: Sequence[str] | None = None) -> Table:
-        """Each expert's share of the gate weight, within each class.
+        """Tabulate each expert's share of the gate weight within each class.
 
-        `labels` has a class number for each recorded sample, in the order of the calls. A sample is
-        an entry of the input's first axis. `names[c]` is shown for class c.
+        A sample is an entry of the first axis of a layer's input. For time-major input, set
+        `layer.batch_dim = 1` before you record.
+
+        Args:
+            labels: A class number for each recorded sample, in the order of the calls.
+            names: What to show for class c, as `names[c]`.
+
+        Returns:
+            A table with the further columns "class" and "samples".
+
+        Raises:
+            ValueError: If the recording was made with `per_sample=False`.
         """
         if not self.per_sample:
             raise ValueError("by_class needs a recording with per_sample=True, got False")
@@ -93,10 +125,18 @@ class Recording:
         return Table("Each expert's share of the gate weight, by class", rows)
 
     def problems(self, *, idle: float = 0.1, collapsed: float = 0.8) -> list[Problem]:
-        """The idle and collapsed experts of each pool, judged over all its modalities.
+        """Find the idle and the collapsed experts of each pool, judged over all its modalities.
 
-        An expert is idle below `idle` times an even share, and collapsed past `collapsed` of the
-        way from an even share to all. Either its tokens (before the capacity) or its weight decide.
+        Two figures count for each expert: the fraction of the tokens that chose it, before any
+        capacity, and its share of the gate weight. Either one is enough.
+
+        Args:
+            idle: An expert is idle below this multiple of an even share.
+            collapsed: The routing has collapsed onto an expert that is past this fraction of the
+                way from an even share to 100%.
+
+        Returns:
+            One entry for each such expert.
         """
         check_number("idle", idle, 0, 1)
         check_number("collapsed", collapsed, 0, 1)
@@ -135,10 +175,21 @@ class Recording:
 
 @contextlib.contextmanager
 def record(model: nn.Module, *, per_sample: bool = True) -> Iterator[Recording]:
-    """Record the routing of every MoE layer in `model`, without waiting for the device.
+    """Record the routing of every MoE layer in a model, for the length of a `with` block.
 
-    Results and gradients do not change. Compiled models run eagerly inside the block.
-    `per_sample=False` gives up `by_class`, and in return the memory does not grow with the calls.
+    It sees the layers of `fk.nn`, the stand-ins of `fk.compat` and transformers' experts on the
+    "fusemoe" backend, in training and in eval mode. Results and gradients do not change, and
+    nothing waits for the device. Masked tokens, a checkpoint's recomputation and the replay of a
+    CUDA graph are not counted. Compiled models run eagerly inside the block. Each process records
+    its own tokens.
+
+    Args:
+        model: Any module that holds such layers.
+        per_sample: Keep a number for each sample, modality and expert, which `by_class` needs.
+            Without them, the memory does not grow with the calls.
+
+    Yields:
+        The recording, which fills as the model is called.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")

@@ -13,9 +13,15 @@ Batch = Mapping[str, Any]
 
 
 def shift(before: Recording, after: Recording) -> Table:
-    """The change in each expert's share of the gate weight, where both recordings have tokens.
+    """Tabulate how each expert's share of the gate weight differs between two recordings.
 
-    "moved" is the fraction of the weight that went to other experts.
+    Args:
+        before: A recording of a model.
+        after: Another recording of the same layers.
+
+    Returns:
+        A row for each layer and modality with tokens in both. Its column "moved" is the fraction of
+        the weight that went to other experts.
     """
     old_rows = {(row["layer"], row["modality"]): row for row in before.usage("weight").rows}
     rows = []
@@ -33,9 +39,14 @@ def shift(before: Recording, after: Recording) -> Table:
 
 
 def missing_shift(model: nn.Module, batches: Batch | Iterable[Batch]) -> Table:
-    """The `shift` that leaving out each modality causes, under the column "missing".
+    """Tabulate how the routing changes when each modality in turn is left out.
 
-    `model` is called in eval mode as `model({name: ...})`, on one batch or on each of several.
+    Args:
+        model: It is called as `model({name: ...})`, in eval mode and without gradients.
+        batches: One dict of two or more modalities, or several such dicts.
+
+    Returns:
+        The rows of `shift`, with the modality that was left out in the column "missing".
     """
     listed = [batches] if isinstance(batches, Mapping) else list(batches)
     for batch in listed:

@@ -6,9 +6,14 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Table:
-    """Rows as dicts. "experts" holds a fraction for each expert; the other keys say whose they are.
+    """A summary with a number for each expert in each row. It prints as text.
 
-    It prints as text, and `pandas.DataFrame(table.rows)` takes it as it is.
+    Attributes:
+        title: What the numbers are.
+        rows: A dict for each row, which `pandas.DataFrame` takes as they are. "experts" holds the
+            numbers, and "layer", "modality" and others say whose they are. In a "disjoint" layer,
+            experts are numbered within their pool.
+        signed: Whether the numbers may be negative.
     """
 
     title: str
@@ -16,7 +21,14 @@ class Table:
     signed: bool = False
 
     def where(self, **wanted: Any) -> "Table":
-        """The rows with these values, as in `table.where(modality="notes")`."""
+        """Select rows, as in `table.where(modality="notes")`.
+
+        Args:
+            **wanted: The value that each of these columns must have.
+
+        Returns:
+            A table of those rows.
+        """
         for key in wanted:
             if self.rows and key not in self.rows[0]:
                 raise ValueError(f"a column must be one of {list(self.rows[0])}, got {key!r}")

@@ -16,16 +16,36 @@ from fusemoe_kernels.compat.swap.transplant import transplant
 
 
 def accelerate(model: nn.Module) -> Report:
-    """Turn each layer of FuseMoE, mTAN or the FuseMoE tutorial in `model` into its stand-in.
+    """Move an existing model onto the fused kernels, in place.
 
-    Layers change in place, so references to them and hooks on them stay valid, and `model` may be
-    such a layer itself. A layer is swapped only if it has the original's name and structure, gives
-    the stand-in's outputs and gradients on a small probe, and does nothing that the original does
-    not. The experts of a Hugging Face transformers model are switched to the "fusemoe" backend.
-    The report says what was left, and what will behave differently.
+    Each layer of FuseMoE, mTAN or the FuseMoE tutorial becomes its stand-in from `fk.compat`. It
+    stays the same Python object, with its parameters, gradients, ties, hooks, mode and your own
+    attributes, and loses only the methods of its old class. The experts of a Hugging Face
+    transformers model are switched to the "fusemoe" backend. A second call changes nothing.
 
-    Call this before wrapping the model in DDP or FSDP. Routers that the original never trained
-    start to, if the optimiser is made afterwards.
+    A layer is swapped only if it does what its original does, and nothing more:
+
+    - It has the original's class name, parameters, shapes and arguments.
+    - On small random inputs, a copy gives the stand-in's outputs and gradients to 1e-4, in training
+      and in eval mode.
+    - It runs no operation that acts on some inputs only, such as `nan_to_num` or `clamp`.
+    - Its code holds no number, flag or global that the original lacks.
+
+    A branch on a size or a device that uses only the original's own settings can slip through.
+    `MultimodalEncoderWithMissing` and `FuseMoEForClassification` are always left alone, while the
+    layers inside them are swapped.
+
+    An optimiser made before the call keeps working. Routers that the original never trained start
+    to train only if the optimiser is made afterwards.
+
+    Args:
+        model: Any module, which may be such a layer itself.
+
+    Returns:
+        What was swapped, what was left and why, and what will behave differently. Print it.
+
+    Raises:
+        ValueError: If DDP or FSDP already wraps a layer to swap. Wrap the model afterwards.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")

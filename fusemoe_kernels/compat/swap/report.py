@@ -14,10 +14,14 @@ class LeftAlone(Exception):
 
 @dataclass
 class Report:
-    """Each module by its name in the model, which is "" for the model itself.
+    """What `fk.accelerate` did. It prints as a summary.
 
-    `swapped` gives the stand-in that it became, `differences` what it will now do differently, and
-    `left_alone` the reason why it stayed as it was.
+    Each dict has a module's name in the model as its key, which is "" for the model itself.
+
+    Attributes:
+        swapped: The stand-in that the module became.
+        left_alone: The reason why it stayed as it was.
+        differences: What it now does differently, beyond rounding.
     """
 
     swapped: dict[str, str] = field(default_factory=dict)

@@ -17,10 +17,18 @@ from fusemoe_kernels.runtime.checks import check_int, python_arguments
 
 
 class FuseMoEForClassification(nn.Module):
-    """Encoders, four mixture layers, a mean over modalities and time, and a classifier.
+    """The tutorial's model: encoders, four mixture layers, a mean over tokens, and a classifier.
 
-    `modal_configs[name]` has "input_dim", and optionally "output_dim". Unlike the tutorial's, this
-    model runs its mixture layers: each one's fused output is added to every modality's tokens.
+    Unlike the tutorial's, this model runs its mixture layers: each one's output is added to every
+    modality's tokens. A checkpoint of the tutorial's loads with a warning, but those layers were
+    never trained, so its logits change. Train it further, or keep your class and call
+    `fk.accelerate`.
+
+    Args:
+        modal_configs: For each modality, a dict with "input_dim" and optionally "output_dim".
+        hidden_dim: The width of the tokens.
+        num_experts: The number of experts in each layer.
+        num_classes: The number of logits.
     """
 
     @python_arguments
@@ -58,7 +66,16 @@ class FuseMoEForClassification(nn.Module):
     def forward(
         self, modal_data: ModalData, return_gates: bool = False
     ) -> Tensor | tuple[Tensor, list[dict[str, Tensor]]]:
-        """Logits [B, num_classes]. The gates are {name: [B, 16, num_experts]} for each layer."""
+        """Classify a batch.
+
+        Args:
+            modal_data: As `MultimodalEncoderWithMissing` takes it.
+            return_gates: Whether to return the routers' probabilities too.
+
+        Returns:
+            The logits `[B, num_classes]`; with `return_gates`, also a list with `{name: [B, 16,
+            num_experts]}` for each layer.
+        """
         tokens = self.multimodal_encoder(modal_data)
         gates = []
         for layer in self.moe_layers:

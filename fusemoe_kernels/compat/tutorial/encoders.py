@@ -20,8 +20,15 @@ ModalData = Mapping[str, tuple[Tensor, Tensor, Tensor, Tensor]]
 class IrregularTimeEncoder(nn.Module):
     """Ordinary attention from 16 even times on [0, 1] to the steps of a series.
 
-    Each of the `num_embeddings` time embeddings makes a query of every such time, and a key and
-    value of every step.
+    Unlike in the tutorial, padding may hold NaN, and a wholly masked sample attends to nothing and
+    has finite gradients.
+
+    Args:
+        input_dim: The number of channels.
+        hidden_dim: The width of the attention, a multiple of its 4 heads.
+        output_dim: The width of the output.
+        num_embeddings: The number of time embeddings. Each makes a query of every even time, and a
+            key and a value of every step.
     """
 
     @python_arguments
@@ -45,9 +52,15 @@ class IrregularTimeEncoder(nn.Module):
         self.output_proj = nn.Linear(hidden_dim, output_dim)
 
     def forward(self, values: Tensor, times: Tensor, mask: Tensor) -> Tensor:
-        """Encode values [B, L, input_dim] at times [B, L, 1] as [B, 16, output_dim].
+        """Encode a batch of series.
 
-        `mask` [B, L] is non-zero at real steps. The others may hold anything.
+        Args:
+            values: `[B, L, input_dim]`.
+            times: `[B, L, 1]`.
+            mask: Non-zero at real steps, `[B, L]`.
+
+        Returns:
+            `[B, 16, output_dim]`.
         """
         check_tensor("values", values, "B, L, input_dim")
         check_tensor("times", times, "B, L, 1")
@@ -118,7 +131,13 @@ class IrregularTimeEncoder(nn.Module):
 
 
 class MultimodalEncoderWithMissing(nn.Module):
-    """Encodes each modality, with a learned embedding in place of an absent one."""
+    """Encodes each modality, with a learned embedding in place of an absent one.
+
+    Args:
+        modal_encoders: For each modality, a module called as `(values, times, mask)`.
+        modal_dims: The width of each encoder's output.
+        hidden_dim: The width that all are projected to.
+    """
 
     @python_arguments
     def __init__(
@@ -140,7 +159,15 @@ class MultimodalEncoderWithMissing(nn.Module):
         )
 
     def forward(self, modal_data: ModalData) -> dict[str, Tensor]:
-        """{name: (values, times, mask, is_present [B])} -> {name: [B, 16, hidden_dim]}."""
+        """Encode every modality.
+
+        Args:
+            modal_data: `{name: (values, times, mask, is_present)}`, where `is_present` is `[B]`.
+                Unlike in the tutorial, an absent sample's values and times may hold NaN.
+
+        Returns:
+            `{name: [B, 16, hidden_dim]}`.
+        """
         _check_names("modal_data", modal_data, list(self.modal_encoders))
         encoded = {}
         for name, encoder in self.modal_encoders.items():

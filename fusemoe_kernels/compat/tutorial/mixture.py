@@ -26,7 +26,14 @@ from fusemoe_kernels.runtime.checks import (
 
 
 class LaplaceGating(nn.Module):
-    """A softmax over minus the Manhattan distance to each expert, or the squared Euclidean one."""
+    """A softmax over minus a token's distance to each expert's embedding.
+
+    Args:
+        hidden_dim: The width of the tokens.
+        num_experts: The number of experts.
+        temperature: What the distances are divided by.
+        use_l2: Use the squared Euclidean distance in place of the Manhattan distance.
+    """
 
     @python_arguments
     def __init__(
@@ -42,10 +49,18 @@ class LaplaceGating(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw the embeddings anew."""
         nn.init.xavier_uniform_(self.expert_embeddings)
 
     def forward(self, x: Tensor) -> Tensor:
-        """The probabilities [T, num_experts] of the tokens x [T, hidden_dim]."""
+        """Score the experts.
+
+        Args:
+            x: The tokens, `[T, hidden_dim]`.
+
+        Returns:
+            The probabilities, `[T, num_experts]`.
+        """
         return self._probabilities(x, self.expert_embeddings).to(self.expert_embeddings.dtype)
 
     def extra_repr(self) -> str:
@@ -62,7 +77,17 @@ class LaplaceGating(nn.Module):
 
 
 class SeparatedRouterMoELayer(nn.Module):
-    """A router for each modality over one pool of experts. The capacity factor has no effect."""
+    """A router for each modality, over one pool of experts.
+
+    As in the tutorial, whose checkpoints depend on it, the weights are a second softmax over the
+    top probabilities. Loading a state dict makes the routers that it names.
+
+    Args:
+        hidden_dim: The width of the tokens. An expert's hidden layer is four times as wide.
+        num_experts: The number of experts.
+        expert_capacity_factor: It has no effect, as in the tutorial.
+        top_k: How many experts a token chooses.
+    """
 
     @python_arguments
     def __init__(
@@ -83,7 +108,14 @@ class SeparatedRouterMoELayer(nn.Module):
         self.modal_routers = nn.ModuleDict()
 
     def add_modal_router(self, modal_name: str) -> None:
-        """Add a default `LaplaceGating`, on the layer's device and in its dtype and mode."""
+        """Add a default `LaplaceGating`, on the layer's device and in its dtype and mode.
+
+        Call it before you make the optimiser. `forward` makes a missing router with a warning,
+        since no existing optimiser would train it.
+
+        Args:
+            modal_name: The modality that the router serves.
+        """
         with torch.inference_mode(False):
             router = LaplaceGating(self.hidden_dim, self.num_experts)
             for weight in itertools.islice(self.parameters(), 1):  # quantised experts have none
@@ -93,9 +125,14 @@ class SeparatedRouterMoELayer(nn.Module):
     def forward(
         self, modal_encoded_dict: Mapping[str, Tensor], return_gates: bool = False
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Mix the experts for each of {name: [B, L, D]}, and average the modalities: [B, L, D].
+        """Mix the experts for each modality's tokens, and average the modalities.
 
-        `return_gates` adds the routers' probabilities [modalities, B, L, num_experts].
+        Args:
+            modal_encoded_dict: `{name: [B, L, hidden_dim]}`.
+            return_gates: Whether to return the routers' probabilities too.
+
+        Returns:
+            `[B, L, hidden_dim]`; with `return_gates`, also `[modalities, B, L, num_experts]`.
         """
         self._check(modal_encoded_dict)
         for name in modal_encoded_dict:
@@ -149,7 +186,16 @@ def load_balancing_loss(
     modal_routers: Mapping[str, nn.Module] | nn.ModuleDict,
     num_experts: int,
 ) -> Tensor:
-    """0.01 times the mean over modalities of the sum of the experts' squared mean probabilities."""
+    """The tutorial's balance loss.
+
+    Args:
+        modal_encoded_dict: `{name: [B, L, D]}`.
+        modal_routers: For each modality, a module that maps `[T, D]` to probabilities `[T, E]`.
+        num_experts: E.
+
+    Returns:
+        0.01 times the mean over modalities of the sum of the experts' squared mean probabilities.
+    """
     _check_modalities(modal_encoded_dict)
     for name in modal_encoded_dict:
         if name not in modal_routers:
@@ -167,9 +213,17 @@ def load_balancing_loss(
 def topk_routing_with_capacity(
     gates: Tensor, capacity: int, top_k: int = 2
 ) -> tuple[Tensor, Tensor]:
-    """Which experts take each token of gates [T, E], as bool [T, E], and its top values [T, top_k].
+    """Give each token its best experts, as far as they have room.
 
-    An expert takes at most `capacity` tokens: first choices before second ones, in token order.
+    First choices queue before second ones, each in token order.
+
+    Args:
+        gates: Each token's score for each expert, `[T, E]`.
+        capacity: The most tokens that an expert takes.
+        top_k: How many experts a token asks for.
+
+    Returns:
+        Which experts take each token, as bool `[T, E]`, and its top scores `[T, top_k]`.
     """
     top_k = to_python(top_k)
     check_tensor("gates", gates, "T, E")
