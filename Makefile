@@ -1,14 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+# pip compiles no bytecode below, since most modules are never imported. Python keeps what it needs.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint native bench bench-gpu report sanitize sanitize-gpu test-install
-.PHONY: docs test-slow test-simulated gpu-report
+.PHONY: pytest docs test-slow test-simulated gpu-report
 
 demo: native
 	fusemoe-kernels train
 
-test: native lint docs
+test: native
+	@$(MAKE) --no-print-directory --jobs 3 lint docs pytest
+
+pytest: native
 	OMP_NUM_THREADS=1 pytest --quiet -n 2 --dist worksteal $(ARGS)
 
 # Those of tests/install need a network, and have a target of their own.
@@ -81,5 +86,5 @@ $(VENV)/built: $(NATIVE_SOURCES)
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --editable '.[dev]'
+	$(VENV)/bin/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ $(VENV)/built

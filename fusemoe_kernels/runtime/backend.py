@@ -38,11 +38,16 @@ _request = _Request()
 
 @contextlib.contextmanager
 def use_backend(backend: str) -> Iterator[None]:
-    """Run this thread's operations on "auto", "reference", "triton" or "native" inside the block.
+    """Choose the backend of this thread's operations inside a `with` block.
 
     A family without that backend keeps its own choice, and a backward pass follows its forward.
-    "triton" takes CPU tensors under TRITON_INTERPRET=1. With activation checkpointing, put the
-    block inside the checkpointed function, so that the recomputation enters it too.
+    With activation checkpointing, put the block inside the checkpointed function, so that the
+    recomputation enters it too.
+
+    Args:
+        backend: "auto" takes the kernels of the tensors' device. "reference" takes the plain
+            PyTorch twins, which have second derivatives. "native" takes the C++ and CUDA kernels.
+            "triton" takes the Triton kernels, for CPU tensors too under `TRITON_INTERPRET=1`.
     """
     check_choice("backend", backend, BACKENDS)
     before, _request.backend = _request.backend, backend
