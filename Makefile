@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
-# pip compiles no bytecode below, since most modules are never imported. Python keeps what it needs.
+# uv compiles no bytecode, since most modules are never imported. Python keeps what it needs.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint native bench bench-gpu report sanitize sanitize-gpu test-install
@@ -84,7 +84,9 @@ $(VENV)/built: $(NATIVE_SOURCES)
 	python setup.py --quiet build_ext --inplace
 	touch $@
 
+# uv builds the extension while it downloads torch.
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --no-compile --editable '.[dev]'
+	$(VENV)/bin/pip install --quiet uv
+	$(VENV)/bin/uv pip install --quiet --python $(VENV) --editable '.[dev]'
 	touch $@ $(VENV)/built
