@@ -83,3 +83,11 @@ def _from_array(cells: np.ndarray) -> Any:
         return _floats(cells.tolist())  # which gives None for a masked cell
     data = np.asarray(cells)
     return np.where(hidden, np.nan, data / _HOUR if kind == "m" else data)
+
+
+def cell_means(row: Tensor, column: Tensor, value: Tensor, rows: int, columns: int) -> Tensor:
+    """[rows, columns] in float32: the mean of the values that fall in each cell, or NaN."""
+    cell, place = (row * columns + column).unique(return_inverse=True)
+    means = torch.full((rows * columns,), torch.nan, dtype=torch.float32)
+    means[cell] = (place.bincount(value.double()) / place.bincount()).float()
+    return means.view(rows, columns)

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusemoe_kernels.data.cells import cell_means
 from fusemoe_kernels.data.physionet_files import find, stay_files
-from fusemoe_kernels.data.table import Table
+from fusemoe_kernels.data.physionet_table import Table
 
 _SERIES = {
     "vitals": "HR SysABP DiasABP MAP NISysABP NIDiasABP NIMAP RespRate Temp GCS Urine Weight",
@@ -35,54 +36,80 @@ _MINUTES = 48 * 60
 
 
 class Stays(NamedTuple):
-    """One set of the challenge, in the order of the record IDs."""
+    """One set of the challenge, in the order of the record IDs.
+
+    Attributes:
+        records: For `collate`. Each has the modalities of `PHYSIONET_CHANNELS` that its stay has,
+            with times in hours.
+        labels: `In-hospital_death` [stays] in float32, or NaN if the outcomes were not read. The
+            other outcome columns give it away, and are never read.
+        ids: The record IDs.
+    """
 
     records: list[dict[str, Any]]
-    labels: Tensor  # [stays] float32: 1 for a death in hospital
+    labels: Tensor
     ids: list[int]
 
 
-def read_physionet(folder: str | os.PathLike[str], subset: str = "a") -> Stays:
-    """Read set "a", "b" or "c" from the folder that holds it and its `Outcomes-*.txt`.
+def read_physionet(
+    folder: str | os.PathLike[str], subset: str = "a", *, outcomes: bool = True
+) -> Stays:
+    """Read the ICU stays of the PhysioNet/CinC Challenge 2012.
 
-    The set is unpacked (`set-a/`) or an archive (`.tar.gz`, `.tar`, `.zip`). A record has the
-    modalities of `PHYSIONET_CHANNELS` that its stay has, with times in hours. Negative values
-    (the challenge's -1) are unknown, and repeats of a measurement at one time are averaged.
+    Negative values (the challenge's -1), empty ones and NaN are unknown, and a row without a
+    parameter name is skipped. Repeats of a measurement at one time are averaged. Typing errors are
+    left to the scaler. Weight is a descriptor at 00:00, and a series afterwards.
 
-    Raises FileNotFoundError or ValueError, with the name of the file and the line.
+    Files are UTF-8. They read the same after a change of line ends, letter case, column or row
+    order, quoting or separator, and with a byte-order mark, empty rows, a title, decimal commas or
+    a spreadsheet's `25:07:00`.
+
+    Args:
+        folder: For set-a, it holds `Outcomes-a.txt` and one of `set-a/`, `set-a.tar.gz`,
+            `set-a.tar` and `set-a.zip`.
+        subset: "a", "b" or "c".
+        outcomes: False reads the stays that the set holds, and needs no file of outcomes.
+
+    Raises:
+        FileNotFoundError: For a missing file, or a stay that the outcomes list and the set lacks.
+        ValueError: With the file and the line, for anything else. A file holds one stay, so a
+            second `RecordID`, age, gender, height or ICU type is refused. A `.tar.gz` or `.zip`
+            must match its checksums; a plain `.tar` or a folder has none for its values.
     """
     if subset not in ("a", "b", "c"):
         raise ValueError(f"subset must be one of ('a', 'b', 'c'), got {subset!r}")
     folder = Path(folder).expanduser()
     source = find(folder, *(f"set-{subset}{end}" for end in ("", ".tar.gz", ".tar", ".zip")))
-    outcomes = find(folder, f"Outcomes-{subset}.txt", f"Outcomes-{subset}.csv")
-    deaths = _read_outcomes(outcomes)
-    ids = sorted(deaths)
-    places = {record_id: place for place, record_id in enumerate(ids)}
+    listing = find(folder, f"Outcomes-{subset}.txt", f"Outcomes-{subset}.csv") if outcomes else None
+    deaths = _read_outcomes(listing) if listing else {}
 
-    # One entry for each measurement: its stay, minute, variable and value.
+    # One entry for each measurement: its stay's record ID, its minute, variable and value.
     columns = [array.array(code) for code in "qqqd"]
     names: dict[int, str] = {}
     for record_id, name, content in stay_files(source):
         if record_id in names:
             raise ValueError(f"{name} and {names[record_id]} are the same stay; remove one")
-        if record_id not in places:
-            raise ValueError(f"{outcomes} has no line for {name}")
+        if listing and record_id not in deaths:
+            raise ValueError(f"{listing} has no line for {name}")
         names[record_id] = name
         stay = _read_stay(record_id, name, content)
-        for column, part in zip(columns, [[places[record_id]] * len(stay[0]), *stay], strict=True):
+        for column, part in zip(columns, [[record_id] * len(stay[0]), *stay], strict=True):
             column.fromlist(part)
-    if absent := [record_id for record_id in ids if record_id not in names]:
+    if listing and (absent := sorted(deaths.keys() - names.keys())):
         raise FileNotFoundError(
-            f"{source} lacks {absent[0]}.txt: {len(absent)} of the {len(ids)} stays "
-            f"in {outcomes.name} are missing"
+            f"{source} lacks {absent[0]}.txt: {len(absent)} of the {len(deaths)} stays "
+            f"in {listing.name} are missing"
         )
-    tensors = (
+    if not names:
+        raise FileNotFoundError(f"{source} holds no stays, which are files such as 132539.txt")
+    record_ids, *measurements = (
         torch.frombuffer(column, dtype=torch.int64 if column.typecode == "q" else torch.float64)
         for column in columns
     )
-    labels = torch.tensor([deaths[record_id] for record_id in ids], dtype=torch.float32)
-    return Stays(_to_records(len(ids), *tensors), labels, ids)
+    ids = sorted(names)
+    places = torch.searchsorted(torch.tensor(ids), record_ids)
+    labels = torch.tensor([deaths.get(stay, math.nan) for stay in ids], dtype=torch.float32)
+    return Stays(_to_records(len(ids), places, *measurements), labels, ids)
 
 
 def _read_outcomes(path: Path) -> dict[int, float]:
@@ -191,7 +218,7 @@ def _to_records(
         width = len(PHYSIONET_CHANNELS[name])
         own = measurements(first, width)
         steps, row = (stay[own] * (_MINUTES + 1) + minute[own]).unique(return_inverse=True)
-        values = _cell_means(row, variable[own] - first, value[own], len(steps), width)
+        values = cell_means(row, variable[own] - first, value[own], len(steps), width)
         lengths = (steps // (_MINUTES + 1)).bincount(minlength=count).tolist()
         hours = (steps % (_MINUTES + 1)).float() / 60
         for record, *series in zip(
@@ -202,16 +229,9 @@ def _to_records(
         first += width
 
     own = measurements(first, len(_DESCRIPTORS))
-    known = _cell_means(stay[own], variable[own] - first, value[own], count, len(_DESCRIPTORS))
+    known = cell_means(stay[own], variable[own] - first, value[own], count, len(_DESCRIPTORS))
     unit = known[:, -1:]
     one_hot = (unit == torch.arange(1, 5)).float().where(~unit.isnan(), torch.nan)
     for record, descriptors in zip(records, torch.cat([known[:, :-1], one_hot], 1), strict=True):
         record["descriptors"] = descriptors
     return records
-
-
-def _cell_means(row: Tensor, column: Tensor, value: Tensor, rows: int, columns: int) -> Tensor:
-    """[rows, columns]: the mean of the values that fall in each cell, or NaN."""
-    cell = row * columns + column
-    sums = cell.bincount(value, minlength=rows * columns)
-    return (sums / cell.bincount(minlength=rows * columns)).float().view(rows, columns)
