@@ -1,6 +1,6 @@
 """Fused CUDA, Triton and CPU kernels for FuseMoE."""
 
-from fusemoe_kernels import compat, data, distributed, monitor, nn, reference
+from fusemoe_kernels import compat, data, distributed, monitor, nn, reference, training
 from fusemoe_kernels.compat import accelerate
 from fusemoe_kernels.ops.attention.functions import mtand_attention
 from fusemoe_kernels.ops.experts.functions import expert_ffn, grouped_linear
@@ -31,5 +31,6 @@ __all__ = [
     "route",
     "topk_gate",
     "topk_select",
+    "training",
     "use_backend",
 ]

@@ -1,11 +1,10 @@
-"""The training run behind `fusemoe-kernels train`, in parts that can be used on their own."""
+"""Two cohorts to try `fk.training` on: a simulated one, and PhysioNet 2012."""
 
 from fusemoe_kernels.demo.cohort import Cohort, Labelled, physionet_cohort, simulated_cohort
 from fusemoe_kernels.training.fitting import Fit, cross_fit
 from fusemoe_kernels.training.metrics import auroc
 from fusemoe_kernels.training.predictor import Predictor
 from fusemoe_kernels.training.recipe import Recipe, build_model, with_magnitudes
-from fusemoe_kernels.training.samples import Samples
 from fusemoe_kernels.training.step import GraphedStep, TrainingStep
 
 __all__ = [
@@ -15,7 +14,6 @@ __all__ = [
     "Labelled",
     "Predictor",
     "Recipe",
-    "Samples",
     "TrainingStep",
     "auroc",
     "build_model",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusemoe_kernels.data.physionet import read_physionet
 from fusemoe_kernels.runtime.checks import python_arguments
-from fusemoe_kernels.training.fitting import Labelled
+from fusemoe_kernels.training.problem import Labelled
 
 # By modality: channels, mean number of times, share of cells observed, noise.
 SIMULATED = {"vitals": (6, 40, 0.5, 2.0), "labs": (8, 6, 0.6, 1.0), "notes": (12, 3, 1.0, 1.5)}

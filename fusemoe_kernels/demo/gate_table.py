@@ -6,37 +6,44 @@ from collections.abc import Sequence
 
 import torch
 
-from fusemoe_kernels.data.batching import collate
+from fusemoe_kernels.data.samples import Samples
 from fusemoe_kernels.demo.cohort import Cohort
-from fusemoe_kernels.training.fitting import cross_fit
+from fusemoe_kernels.training.fitting import Trainer
 from fusemoe_kernels.training.metrics import auroc
-from fusemoe_kernels.training.recipe import Recipe
-from fusemoe_kernels.training.samples import remove_modalities
+from fusemoe_kernels.training.problem import Problem
 
 GATES = ("laplace", "gaussian", "softmax")
 SEEDS = (0, 1, 2)
 REMOVED_SHARE = 0.3
 
 
-def gate_table(cohort: Cohort, recipe: Recipe, *, device: torch.device, cuda_graph: bool) -> str:
+def gate_table(trainer: Trainer, cohort: Cohort) -> str:
     """A Markdown table. A seed fixes the folds and the removed modalities, for every gate."""
-    test_inputs, labels = collate(cohort.test.records), cohort.test.labels
+    problem, test = Problem.from_records(cohort.train), Problem.from_records(cohort.test)
     lines = [
         f"| Gate | Validation | Test, all modalities | Test, {REMOVED_SHARE:.0%} removed |",
         "|---|---|---|---|",
     ]
     for gate in GATES:
-        own_recipe, scores = dataclasses.replace(recipe, gate=gate), []
+        recipe, scores = dataclasses.replace(trainer.recipe, gate=gate), []
         for seed in SEEDS:
-            fit = cross_fit(
-                cohort.train, own_recipe, seed=seed, device=device, cuda_graph=cuda_graph
-            )
-            whole = fit.predictor.prepare(test_inputs)
+            fit = dataclasses.replace(trainer, recipe=recipe, seed=seed).fit(problem)
+            whole = fit.predictor.prepare(test.samples)
             tests = (whole, remove_modalities(whole, REMOVED_SHARE, seed))
-            tested = [auroc(fit.predictor.logits(inputs), labels) for inputs in tests]
+            tested = [auroc(fit.predictor.logits(samples), test.labels) for samples in tests]
             scores.append([fit.validation_auroc, *tested])
         lines.append(f"| `{gate}` | {' | '.join(map(_summary, zip(*scores, strict=True)))} |")
     return "\n".join(lines)
+
+
+def remove_modalities(samples: Samples, share: float, seed: int) -> Samples:
+    """Hide each modality of each sample with probability `share`."""
+    generator, modalities = torch.Generator().manual_seed(seed), {}
+    for name, steps in sorted(samples.modalities.items()):
+        kept = (torch.rand(samples.count, generator=generator) >= share).numpy()
+        starts, lengths = steps.starts * kept, steps.lengths * kept  # step 0 is empty
+        modalities[name] = dataclasses.replace(steps, starts=starts, lengths=lengths)
+    return Samples(modalities, samples.count)
 
 
 def _summary(scores: Sequence[float]) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import io
+import itertools
 import os
 import shutil
 import uuid
@@ -23,6 +24,18 @@ def write_whole(path: str | os.PathLike[str], content: bytes) -> None:
     except OSError as error:
         message = f"could not write {path}, and left it as it was: {error.strerror or error}"
         raise OSError(error.errno, message) from None
+
+
+def keep_earlier(path: Path, content: bytes) -> Path | None:
+    """Copy a file that `content` would replace to `NAME.earlier-N`, and return that path."""
+    if not path.is_file() or (earlier := path.read_bytes()) in (b"", content):
+        return None
+    copies = (path.with_name(f"{path.name}.earlier-{number}") for number in itertools.count(1))
+    copy = next(copy for copy in copies if not copy.exists())
+    with copy.open("xb") as file:
+        shutil.copymode(path, copy)
+        file.write(earlier)
+    return copy
 
 
 def save_state(path: str | os.PathLike[str], state: Any) -> None:

@@ -1,36 +1,165 @@
 """Training by cross-validation: each fold gives a validation score and a member of the ensemble."""
 
-from collections.abc import Iterator
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from tqdm import tqdm
+from torch import Tensor, nn
 
-from fusemoe_kernels.data.batching import Batch, collate
+from fusemoe_kernels.data.samples import Samples
 from fusemoe_kernels.data.scaler import Scaler
-from fusemoe_kernels.runtime.checks import to_python
-from fusemoe_kernels.training.metrics import auroc, binary_labels
-from fusemoe_kernels.training.predictor import Predictor, mean_logits
+from fusemoe_kernels.runtime.checks import check_int, to_python
+from fusemoe_kernels.training.folds import Epochs, other_folds, subject_folds
+from fusemoe_kernels.training.metrics import auroc
+from fusemoe_kernels.training.predictor import Predictor, host_state, mean_outputs
+from fusemoe_kernels.training.problem import Labelled, Problem
+from fusemoe_kernels.training.ranks import Group, gather, is_first, own_share
 from fusemoe_kernels.training.recipe import Recipe
-from fusemoe_kernels.training.samples import Samples
 from fusemoe_kernels.training.step import GraphedStep, TrainingStep
-
-
-class Labelled(NamedTuple):
-    """Records for `fk.data.collate`, and their labels [N] of 0 and 1."""
-
-    records: list[dict[str, Any]]
-    labels: Tensor
+from fusemoe_kernels.training.tasks import Task
 
 
 class Fit(NamedTuple):
-    """The result of `cross_fit`."""
+    """The result of training.
+
+    Attributes:
+        predictor: The ensemble, with one member for each fold.
+        samples: The training samples, as the members take them.
+        labels: Their labels [N, K].
+        subjects: Their subjects' numbers [N].
+        folds: For each member, the rows that it did not train on.
+        held_out: Each sample's raw outputs [N, O] from the member that did not train on it. They
+            are NaN for a sample without a label, which is in no fold.
+    """
 
     predictor: Predictor
-    validation_auroc: float  # of each record's score from the one member that did not train on it
-    samples: Samples  # the records, prepared
-    folds: list[Tensor]  # the rows that each member did not train on
+    samples: Samples
+    labels: Tensor
+    subjects: Tensor
+    folds: list[Tensor]
+    held_out: Tensor
+
+    @property
+    def validation_auroc(self) -> float:
+        """The AUROC of `held_out`, for a binary task."""
+        rows = torch.cat(self.folds)
+        return auroc(self.held_out[rows], self.labels[rows])
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    """How and where to train. `Estimator` describes the fields."""
+
+    recipe: Recipe = dataclasses.field(default_factory=Recipe)
+    seed: int = 0
+    device: torch.device | str = "cpu"
+    cuda_graph: bool = False
+    progress: bool = True
+    group: Group = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", to_python(self.seed))
+        if not isinstance(self.recipe, Recipe):
+            raise TypeError(f"recipe must be a Recipe, got {type(self.recipe).__name__}")
+        check_int("seed", self.seed, 0)
+        if self.cuda_graph and torch.device(self.device).type != "cuda":
+            raise ValueError(f"a CUDA graph needs a CUDA device, got {self.device}")
+
+    def fit(self, problem: Problem) -> Fit:
+        """Fit the scaler, and train one model for each fold on all the other folds."""
+        samples, labels, subjects, task, schema, _ = problem
+        order = torch.Generator().manual_seed(self.seed)
+        folds = subject_folds(labels, subjects, self.recipe.folds, order)
+        if not samples.channels:
+            raise ValueError("the samples must hold an observation, and all of them are empty")
+        predictor = Predictor(Scaler.fit(samples), self.recipe, self.device, task, schema)
+        fit = Fit(predictor, predictor.prepare(samples), labels, subjects, folds, torch.empty(0))
+        predictor.members, held_out = self.train_members(predictor.new_member, fit)
+        return fit._replace(held_out=held_out)
+
+    def train_members(
+        self, new_member: Callable[[], nn.Module], fit: Fit, title: str = ""
+    ) -> tuple[list[nn.Module], Tensor]:
+        """A model for each of the fit's folds, and their outputs [N, O] on those folds.
+
+        Each fold has a seed of its own, so it does not matter which rank trains it.
+        """
+        from tqdm import tqdm
+
+        task, count = fit.predictor.task, len(fit.folds)
+        targets = task.training_targets(fit.labels)
+        generator = torch.Generator().manual_seed(self.seed)
+        seeds = torch.randint(2**62, (count,), generator=generator).tolist()
+        self._check_ranks_agree(fit)
+        epochs = [self.epochs(fit, targets, number, seeds[number]) for number in range(count)]
+        own, trained = own_share(count, self.group), {}
+        steps = self.recipe.epochs * sum(len(epochs[number]) for number in own)
+        hidden = not (self.progress and is_first(self.group))
+        with tqdm(total=steps, unit="step", mininterval=0.5, disable=hidden) as bar:
+            for number in own:
+                bar.set_description(f"{title}fold {number + 1}/{count}", refresh=False)
+                with self._seeded(seeds[number] + 1):
+                    member = self._train_member(new_member(), task, epochs[number], number, bar)
+                outputs = mean_outputs([member], fit.samples, fit.folds[number])
+                trained[number] = host_state(member), outputs
+
+        members, held_out = [], torch.full_like(targets, torch.nan)
+        trained = {n: both for part in gather(trained, self.group) for n, both in part.items()}
+        with self._seeded(self.seed):
+            untrained = new_member().eval()
+        for number, fold in enumerate(fit.folds):
+            weights, held_out[fold] = trained[number]
+            members.append(copy.deepcopy(untrained))
+            members[-1].load_state_dict(weights)
+        return members, held_out
+
+    def epochs(self, fit: Fit, targets: Tensor, number: int, seed: int) -> Epochs:
+        """The batches of the member that leaves out fold `number`."""
+        rows, order = other_folds(fit.folds, number), torch.Generator().manual_seed(seed)
+        return Epochs(fit.samples, targets, rows, self.recipe.batch_size, order, self.cuda_graph)
+
+    def new_step(self, model: nn.Module, task: Task) -> TrainingStep:
+        return (GraphedStep if self.cuda_graph else TrainingStep)(model, self.recipe, task.loss)
+
+    def _train_member(
+        self, model: nn.Module, task: Task, epochs: Epochs, number: int, bar: Any
+    ) -> nn.Module:
+        step = self.new_step(model, task)
+        for epoch in range(1, self.recipe.epochs + 1):
+            losses = []
+            for parts in epochs:
+                losses.append(step.in_parts(parts))
+                bar.update()
+            loss = torch.stack(losses).mean()
+            if not loss.isfinite():
+                raise FloatingPointError(
+                    f"the loss is {loss} in epoch {epoch} of fold {number + 1}"
+                )
+            bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+        return step.averaged_model()
+
+    def _check_ranks_agree(self, fit: Fit) -> None:
+        if self.group is None:
+            return
+        folds, labels = [fold.tolist() for fold in fit.folds], fit.labels.numpy().tobytes()
+        own = (self.recipe, self.seed, fit.samples.channels, folds, labels)
+        if any(other != own for other in gather(own, self.group)):
+            raise ValueError("every rank must have the same data, recipe and seed")
+
+    @contextlib.contextmanager
+    def _seeded(self, seed: int) -> Iterator[None]:
+        """Seed the weights and the dropout, and leave the caller's generators as they were."""
+        device = torch.device(self.device)
+        cards = [device] if device.type == "cuda" else []
+        with torch.random.fork_rng(cards), torch.enable_grad(), contextlib.ExitStack() as stack:
+            torch.default_generator.manual_seed(seed)
+            if cards:
+                stack.enter_context(torch.cuda.device(device))  # a graph is captured on this one
+                torch.cuda.manual_seed(seed)
+            yield
 
 
 def cross_fit(
@@ -41,64 +170,18 @@ def cross_fit(
     device: torch.device | str = "cpu",
     cuda_graph: bool = False,
     progress: bool = True,
+    group: Group = None,
 ) -> Fit:
-    """Train one model for each fold, on all the other folds. Seeds torch's generators."""
-    labels, seed = binary_labels(data.labels, len(data.records)), to_python(seed)
-    if len(labels) < recipe.folds:
-        raise ValueError(f"{recipe.folds} folds need as many records, got {len(labels)}")
-    inputs = collate(data.records)
-    predictor = Predictor(Scaler.fit(inputs), recipe, device)
-    samples = Samples(predictor.prepare(inputs))
-    torch.manual_seed(seed)
-    order = torch.Generator().manual_seed(seed)  # apart from the weights' and dropout's draws
-    folds = _stratified_folds(labels, recipe.folds, order)
-    trained_rows = [torch.cat(folds[:n] + folds[n + 1 :]) for n in range(recipe.folds)]
-    steps = sum(_epoch_steps(len(rows), recipe.batch_size) for rows in trained_rows)
+    """Train on records with a binary outcome, as `Estimator.fit` does on tables.
 
-    held_out = torch.empty_like(labels)
-    with tqdm(
-        total=recipe.epochs * steps, unit="step", mininterval=0.5, disable=not progress
-    ) as bar:
-        for number, (fold, rows) in enumerate(zip(folds, trained_rows, strict=True), 1):
-            bar.set_description(f"fold {number}/{recipe.folds}", refresh=False)
-            step = (GraphedStep if cuda_graph else TrainingStep)(predictor.new_member(), recipe)
-            for epoch in range(1, recipe.epochs + 1):
-                losses = []
-                for batch in shuffled_batches(samples, labels, rows, recipe, order, cuda_graph):
-                    losses.append(step(*batch))
-                    bar.update()
-                loss = torch.stack(losses).mean()
-                if not loss.isfinite():
-                    raise FloatingPointError(
-                        f"the loss is {loss} in epoch {epoch} of fold {number}"
-                    )
-                bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
-            predictor.members.append(step.averaged_model())
-            held_out[fold] = mean_logits(predictor.members[-1:], samples, fold)
-    return Fit(predictor, auroc(held_out, labels), samples, folds)
-
-
-def shuffled_batches(
-    samples: Samples,
-    labels: Tensor,
-    rows: Tensor,
-    recipe: Recipe,
-    order: torch.Generator,
-    fixed_shapes: bool = False,
-) -> Iterator[tuple[Batch, Tensor]]:
-    """One epoch of (inputs, labels), all of one batch size; the rows left over sit it out."""
-    used = _epoch_steps(len(rows), recipe.batch_size) * recipe.batch_size
-    rows = rows[torch.randperm(len(rows), generator=order)[:used]]
-    labels = labels.to(samples.device)
-    for inputs, chosen in samples.batches(rows, recipe.batch_size, fixed_shapes=fixed_shapes):
-        yield inputs, labels[chosen]
-
-
-def _epoch_steps(rows: int, batch_size: int) -> int:
-    return max(1, rows // batch_size)
-
-
-def _stratified_folds(labels: Tensor, count: int, order: torch.Generator) -> list[Tensor]:
-    rows = torch.randperm(len(labels), generator=order)
-    rows = rows[labels[rows].argsort(stable=True)]
-    return [rows[start::count] for start in range(count)]
+    Args:
+        data: The records and their labels. Each record is a subject of its own.
+        recipe: As in `Estimator`.
+        seed: As in `Estimator`.
+        device: Where to train.
+        cuda_graph: As in `Estimator`.
+        progress: Show a progress bar.
+        group: As in `Estimator`.
+    """
+    trainer = Trainer(recipe, seed, device, cuda_graph, progress, group)
+    return trainer.fit(Problem.from_records(data))

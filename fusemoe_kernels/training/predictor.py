@@ -1,64 +1,112 @@
 """A trained run: the scaler and the models, which predict, save and load together."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusemoe_kernels.data.batching import Batch, Record, collate
+from fusemoe_kernels.data.batching import Batch, Record
+from fusemoe_kernels.data.samples import Samples
 from fusemoe_kernels.data.scaler import Scaler
+from fusemoe_kernels.data.schema import Schema
 from fusemoe_kernels.training.files import load_state, save_state
 from fusemoe_kernels.training.recipe import Recipe, build_model, with_magnitudes
-from fusemoe_kernels.training.samples import Samples
+from fusemoe_kernels.training.tasks import Task
 
+WEIGHTS = "weights.pt"  # in a run's folder
+FORMAT = 2  # format 1 has no "format", "task" or "schema", and is binary
 INFERENCE_BATCH = 256
 
 
 class Predictor:
-    """Gives the probability of the outcome from raw records, as the mean logit of its `members`."""
+    """A trained ensemble with its scaler. It predicts from records; `Estimator` does from tables.
 
-    def __init__(self, scaler: Scaler, recipe: Recipe, device: torch.device | str = "cpu") -> None:
+    Get one from `cross_fit` or `Predictor.load`.
+
+    Attributes:
+        members: One `FuseMoE` for each fold. The ensemble averages their raw outputs.
+        scaler: The `fk.data.Scaler` of the training samples.
+        recipe: The settings of the training.
+    """
+
+    def __init__(
+        self,
+        scaler: Scaler,
+        recipe: Recipe,
+        device: torch.device | str = "cpu",
+        task: Task = Task(),  # noqa: B008 (frozen)
+        schema: Schema | None = None,
+    ) -> None:
         self.scaler, self.recipe, self.device = scaler, recipe, torch.device(device)
+        self.task, self.schema = task, schema
         self.members: list[nn.Module] = []
 
     def new_member(self) -> nn.Module:
         """An untrained model for the scaler's modalities."""
-        return build_model(self.scaler.channels, self.scaler.static, self.recipe).to(self.device)
+        channels, static = self.scaler.channels, self.scaler.static
+        starts = self.task.starting_outputs
+        return build_model(channels, static, self.recipe, starting_outputs=starts).to(self.device)
 
-    def prepare(self, inputs: Batch) -> Batch:
-        """A member's input, from a batch of `fk.data.collate`."""
-        return {
-            name: tuple(part.to(self.device) for part in entry)
-            for name, entry in with_magnitudes(self.scaler(inputs)).items()
-        }
+    def prepare(self, samples: Samples | Batch) -> Samples:
+        """Scale samples for the members.
 
-    def logits(self, prepared: Batch) -> Tensor:
-        """The members' mean logit [N], on the CPU."""
-        samples = Samples(prepared)
-        return mean_logits(self.members, samples, torch.arange(samples.count))
+        Args:
+            samples: Unscaled `fk.data.Samples`, or a batch from `fk.data.collate`.
+        """
+        samples = samples if isinstance(samples, Samples) else Samples.from_batch(samples)
+        return self.scaler(samples).map(with_magnitudes).to(self.device)
+
+    def logits(self, prepared: Samples) -> Tensor:
+        """The members' mean raw outputs, on the CPU: [N] for one output, and otherwise [N, O].
+
+        Args:
+            prepared: From `prepare`.
+        """
+        return mean_outputs(self.members, prepared).squeeze(1)
+
+    def predictions(self, prepared: Samples) -> Tensor:
+        """Probabilities, or a regression's numbers [N, O], in float64 on the CPU.
+
+        Args:
+            prepared: From `prepare`.
+        """
+        return self.task.predictions(mean_outputs(self.members, prepared))
 
     def predict(self, records: Sequence[Record]) -> Tensor:
-        """The probability [N] of label 1 for each record, given as to `fk.data.collate`."""
-        inputs = collate(records) or collate([self._blank_record()] * len(records))
-        return self.logits(self.prepare(inputs)).sigmoid()
+        """Probabilities, or a regression's numbers: [N] for one output, and otherwise [N, O].
+
+        Args:
+            records: As `fk.data.collate` takes them, with the channels and the units of the
+                training. Any modality may be absent.
+        """
+        samples = Samples.from_records(records)
+        if not samples.channels:
+            samples = Samples.from_records([self._blank_record()] * len(records))
+        return self.predictions(self.prepare(samples)).float().squeeze(1)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write plain tensors, numbers and strings, all on the CPU.
 
-        Raises OSError if that fails, and then a file at `path` is as it was.
+        Args:
+            path: The file.
+
+        Raises:
+            OSError: If that fails. A file at `path` is then as it was.
         """
         if not self.members:
             raise ValueError("the predictor has no trained members to save")
         state = {
+            "format": FORMAT,
             "recipe": dataclasses.asdict(self.recipe),
+            "task": dataclasses.asdict(self.task),
+            "schema": None if self.schema is None else self.schema.to_dict(),
             "scaler": self.scaler.state_dict(),
-            "members": [
-                {key: tensor.cpu() for key, tensor in member.state_dict().items()}
-                for member in self.members
-            ],
+            "members": [host_state(member) for member in self.members],
         }
         save_state(path, state)
 
@@ -66,11 +114,17 @@ class Predictor:
     def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "Predictor":
         """Read a run's `weights.pt`. No code in the file is run.
 
-        Raises ValueError for a file that is empty, damaged or of another kind.
+        Args:
+            path: The file, or the run's folder.
+            device: Where to predict.
+
+        Raises:
+            ValueError: For a file that is empty, damaged or of another kind.
         """
+        path = Path(path, WEIGHTS) if os.path.isdir(path) else path
         try:
             predictor = cls._from_state(load_state(path))
-        except (TypeError, ValueError, RuntimeError) as error:
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise ValueError(
                 f"{path} must be the weights.pt of `fusemoe-kernels train`, but {error}"
             ) from error
@@ -82,9 +136,13 @@ class Predictor:
     @classmethod
     def _from_state(cls, state: Any) -> "Predictor":
         keys = {"recipe", "scaler", "members"}
-        if not (isinstance(state, dict) and set(state) == keys and state["members"]):
+        if not (isinstance(state, dict) and keys <= set(state) and state["members"]):
             raise ValueError("it does not hold a recipe, a scaler and models")
-        predictor = cls(Scaler(state["scaler"]), Recipe(**state["recipe"]))
+        if state.get("format", 1) > FORMAT:
+            raise ValueError(f"it has the later format {state['format']}; upgrade fusemoe-kernels")
+        task = Task(**state.get("task", {}))
+        schema = None if state.get("schema") is None else Schema.from_dict(state["schema"])
+        predictor = cls(Scaler(state["scaler"]), Recipe(**state["recipe"]), "cpu", task, schema)
         with torch.random.fork_rng(devices=[]):
             for weights in state["members"]:
                 predictor.members.append(predictor.new_member().eval())
@@ -98,11 +156,32 @@ class Predictor:
         return {name: gaps if name in self.scaler.static else ([0], [gaps])}
 
 
+def host_state(model: nn.Module) -> dict[str, Tensor]:
+    return {key: tensor.cpu() for key, tensor in model.state_dict().items()}
+
+
+def mean_outputs(
+    models: Sequence[nn.Module], samples: Samples, rows: Tensor | None = None
+) -> Tensor:
+    """The models' mean raw outputs [rows, O], on the CPU."""
+    return over_batches(functools.partial(ensemble_outputs, models), samples, rows)
+
+
+def ensemble_outputs(models: Sequence[nn.Module], inputs: Batch) -> Tensor:
+    return torch.stack([model(inputs)[0] for model in models], -1).mean(-1)
+
+
 @torch.no_grad()
-def mean_logits(models: Sequence[nn.Module], samples: Samples, rows: Tensor) -> Tensor:
-    """The models' mean logit for each of these rows, on the CPU."""
-    logits = [
-        torch.cat([model(inputs)[0] for model in models], 1).mean(1)
-        for inputs, _ in samples.batches(rows, INFERENCE_BATCH)
-    ]
-    return torch.cat(logits).cpu()
+def over_batches(
+    function: Callable[[Batch], Tensor], samples: Samples, rows: Tensor | None = None
+) -> Tensor:
+    """`function`'s results [rows, ...], on the CPU, from batches of samples of like length."""
+    samples = samples if rows is None else samples.select(rows)
+    parts = samples.split(torch.arange(samples.count), INFERENCE_BATCH)
+    # Results go straight to their place: small tensors kept between batches fragment the heap.
+    for number, part in enumerate(parts):
+        own = function(samples.batch(part))
+        if number == 0:
+            results = own.new_empty(samples.count, *own.shape[1:])
+        results[part] = own
+    return results.cpu()

@@ -29,10 +29,16 @@ def binary_loss(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 class TrainingStep:
-    """`step(inputs, labels)` trains a model that returns (logits [B, 1], aux_loss) on one batch.
+    """`step(inputs, labels)` trains a model on one batch.
 
     The model's parameters move into one flat buffer. Clipping, AdamW and the average then cost a
     few calls in all, where they would cost a few for each parameter.
+
+    Args:
+        model: Returns `(outputs [B, O], aux_loss)`, as `FuseMoE` does.
+        recipe: Gives the optimiser's settings.
+        loss: From outputs and labels to their mean loss. By default, the cross-entropy of one
+            logit with labels [B] of 0 and 1.
     """
 
     def __init__(self, model: nn.Module, recipe: Recipe, loss: Loss = binary_loss) -> None:
@@ -56,20 +62,42 @@ class TrainingStep:
         )
 
     def __call__(self, inputs: Batch, labels: Tensor) -> Tensor:
-        """Take a step, and return the loss without waiting for the device."""
+        """Take a step, and return the loss without waiting for the device.
+
+        Args:
+            inputs: The model's input.
+            labels: As `loss` takes them.
+        """
+        return self._step([(inputs, labels)])
+
+    def in_parts(self, parts: Sequence[tuple[Batch, Tensor]]) -> Tensor:
+        """Take one step on a batch that comes in parts, and return its loss.
+
+        Args:
+            parts: Each is (inputs, labels). Only one part's activations are kept at a time.
+        """
+        return self._step(parts)
+
+    def _step(self, parts: Sequence[tuple[Batch, Tensor]]) -> Tensor:
         if self._parameters[0].data_ptr() != self._weights.data_ptr():
             raise RuntimeError(
                 "the model's parameters were moved, cast or given to another step, so this step "
                 "would not train them; make a new one"
             )
-        logits, aux_loss = self.model(inputs)
-        loss = self.loss(logits, labels) + aux_loss
-        _copy_all(self._grads, torch.autograd.grad(loss, self._parameters))
+        if len(parts) == 1:
+            loss = self._backward(*parts[0])
+        else:
+            size, grad = sum(len(labels) for _, labels in parts), torch.zeros_like(self._grad)
+            loss = grad.new_zeros(())
+            for inputs, labels in parts:
+                loss.add_(self._backward(inputs, labels), alpha=len(labels) / size)
+                grad.add_(self._grad, alpha=len(labels) / size)
+            self._grad.copy_(grad)
         norm = torch.linalg.vector_norm(self._grad)
         self._grad.div_(norm.div_(self.recipe.max_grad_norm).clamp_min_(1))
         self.optimizer.step()
         self._average.lerp_(self._weights, 1 - self.recipe.average_decay)
-        return loss.detach()
+        return loss
 
     def averaged_model(self) -> nn.Module:
         """A copy of the model in eval mode, with the running average of its weights."""
@@ -83,9 +111,20 @@ class TrainingStep:
         }
         return copy.deepcopy(self.model, averaged).eval()
 
+    def _backward(self, inputs: Batch, labels: Tensor) -> Tensor:
+        """The loss. Its gradient goes to the flat buffer."""
+        outputs, aux_loss = self.model(inputs)
+        loss = self.loss(outputs, labels) + aux_loss
+        _copy_all(self._grads, torch.autograd.grad(loss, self._parameters))
+        return loss.detach()
+
 
 class GraphedStep(TrainingStep):
-    """The same step, replayed from a CUDA graph. Every batch must have the first one's shapes."""
+    """`TrainingStep`, with its arguments, replayed from a CUDA graph.
+
+    Every batch must have the first one's shapes. One in several parts may have any, and is not
+    replayed.
+    """
 
     def __init__(self, model: nn.Module, recipe: Recipe, loss: Loss = binary_loss) -> None:
         backend, reason = explain_backend(EXPERTS, next(model.parameters()).device)
@@ -97,7 +136,10 @@ class GraphedStep(TrainingStep):
         super().__init__(model, recipe, loss)
         self._graph, self._stream, self._calls = torch.cuda.CUDAGraph(), torch.cuda.Stream(), 0
 
-    def __call__(self, inputs: Batch, labels: Tensor) -> Tensor:
+    def _step(self, parts: Sequence[tuple[Batch, Tensor]]) -> Tensor:
+        if len(parts) > 1:
+            return super()._step(parts)
+        [(inputs, labels)] = parts
         if self._calls == 0:
             self._batch = copy.deepcopy((inputs, labels))
         captured, given = _tensors(*self._batch), _tensors(inputs, labels)
@@ -108,12 +150,12 @@ class GraphedStep(TrainingStep):
             # Kernels compile and AdamW makes its state here, on the stream of the capture.
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):
-                self._loss = super().__call__(*self._batch)
+                self._loss = super()._step([self._batch])
             torch.cuda.current_stream().wait_stream(self._stream)
             return self._loss.clone()
         if self._calls == GRAPH_WARMUP_STEPS + 1:
             with torch.cuda.graph(self._graph, stream=self._stream):
-                self._loss = super().__call__(*self._batch)
+                self._loss = super()._step([self._batch])
         self._graph.replay()
         return self._loss.clone()
 

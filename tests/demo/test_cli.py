@@ -10,7 +10,9 @@ import torch
 
 import fusemoe_kernels as fk
 from fusemoe_kernels import cli, demo
-from fusemoe_kernels.demo import gate_table, run, timing
+from fusemoe_kernels.demo import gate_table, timing
+from fusemoe_kernels.training import metrics as scores
+from fusemoe_kernels.training import run
 from tests.data.challenge_files import write_learnable_set
 
 
@@ -20,6 +22,7 @@ def small_runs(monkeypatch, tmp_path):
     monkeypatch.setattr(cli, "simulated_cohort", functools.partial(demo.simulated_cohort, 40, 40))
     monkeypatch.setattr(timing, "WARMUP_STEPS", 0)
     monkeypatch.setattr(timing, "TIMED_STEPS", 1)
+    monkeypatch.setattr(scores, "RESAMPLES", 2)
     monkeypatch.setattr(gate_table, "SEEDS", (0,))
 
 
@@ -38,6 +41,7 @@ def test_train_writes_metrics_weights_and_figures(tmp_path, capsys):
     found, (printed, progress) = metrics(out), capsys.readouterr()
     records, labels = cli.simulated_cohort().test
     predictor = demo.Predictor.load(out / "weights.pt", found["device"])
+    assert found["test_auroc"] == found["test"]["auroc"]["value"]
     assert found["test_auroc"] == demo.auroc(predictor.predict(records), labels)
     assert predictor.members[0].blocks[0].moe.gate.kind == "gaussian"
     assert f"{found['test_auroc']:.4f}" in printed
@@ -77,7 +81,7 @@ def test_set_b_is_only_scored_and_earlier_runs_are_kept(tmp_path, capsys):
 
 
 def test_compare_gates_prints_a_row_for_each_gate(capsys):
-    assert cli.main(["compare-gates", "--epochs", "1"]) == 0
+    assert cli.main(["compare-gates", "--epochs", "1", "--folds", "2"]) == 0
     cell = r" [01]\.\d{4} \([01]\.\d{4} to [01]\.\d{4}\) \|"
     rows = re.findall(rf"^\| `(\w+)` \|((?:{cell}){{3}})$", capsys.readouterr().out, re.MULTILINE)
     assert [gate for gate, _ in rows] == ["laplace", "gaussian", "softmax"]

@@ -6,11 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
-from fusemoe_kernels.data import Scaler, collate
+from fusemoe_kernels.data import Samples, Scaler
 from fusemoe_kernels.demo.cohort import simulated_cohort
-from fusemoe_kernels.training.fitting import shuffled_batches
+from fusemoe_kernels.training.folds import Epochs
 from fusemoe_kernels.training.recipe import Recipe, build_model, with_magnitudes
-from fusemoe_kernels.training.samples import Samples
 from fusemoe_kernels.training.step import TrainingStep
 from tests.support.offline import compile_offline
 from tests.support.simulator.card import run_simulated
@@ -20,14 +19,14 @@ pytest.importorskip("triton")
 
 def train(data, recipe, steps, attention_dropout):
     """Each step's loss, and the weights after the last."""
-    inputs = collate(data.records)
+    inputs = Samples.from_records(data.records)
     scaler = Scaler.fit(inputs)
-    samples, rows = Samples(with_magnitudes(scaler(inputs))), torch.arange(len(data.labels))
+    samples, rows = scaler(inputs).map(with_magnitudes), torch.arange(len(data.labels))
     torch.manual_seed(0)
     model = build_model(scaler.channels, scaler.static, recipe, attention_dropout=attention_dropout)
     step, order = TrainingStep(model, recipe), torch.Generator().manual_seed(0)
-    batches = shuffled_batches(samples, data.labels.float(), rows, recipe, order)
-    losses = torch.stack([step(*batch) for batch in itertools.islice(batches, steps)])
+    batches = Epochs(samples, data.labels.float(), rows, recipe.batch_size, order)
+    losses = torch.stack([step.in_parts(parts) for parts in itertools.islice(batches, steps)])
     return losses, torch.nn.utils.parameters_to_vector(model.parameters()).detach()
 
 

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 import fusemoe_kernels as fk
 from fusemoe_kernels import demo
-from fusemoe_kernels.demo.run_folder import RUN_FILES, arriving_together
 from fusemoe_kernels.training.files import load_state, save_state, write_whole
+from fusemoe_kernels.training.run_folder import RUN_FILES, arriving_together
 
 # Saved by 0.2.1, with its outputs. The modalities are not sorted, and some times are out of range.
 RELEASED = Path(__file__).parent / "released"
@@ -116,7 +116,7 @@ def test_runs_that_finish_together_are_all_whole(tmp_path, monkeypatch):
     assert sorted(map(list, runs(tmp_path).values())) == [["a"], ["b"], ["c"]]
 
 
-@pytest.mark.parametrize("failing", [0, 3, 5, 9])
+@pytest.mark.parametrize("failing", [0, 3, 6, 11])
 def test_a_failed_move_puts_everything_back(tmp_path, monkeypatch, failing):
     write_run(tmp_path, "old")
     rename, calls = Path.rename, iter(range(100))

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 import fusemoe_kernels as fk
 from fusemoe_kernels import demo
+from fusemoe_kernels.demo.gate_table import remove_modalities
 from fusemoe_kernels.training import fitting
-from fusemoe_kernels.training.samples import remove_modalities
 
 QUICK = demo.Recipe(folds=2, epochs=1, batch_size=16)
 
@@ -43,13 +43,13 @@ def test_the_simulated_cohort_is_learned_on_the_kernels(launches):
 
 
 def test_no_member_trains_on_its_own_fold(cohort, monkeypatch):
-    trained, shuffled_batches = [], fitting.shuffled_batches
+    trained, epochs = [], fitting.Epochs
 
     def spy(samples, labels, rows, *rest):
         trained.append(rows)
-        return shuffled_batches(samples, labels, rows, *rest)
+        return epochs(samples, labels, rows, *rest)
 
-    monkeypatch.setattr(fitting, "shuffled_batches", spy)
+    monkeypatch.setattr(fitting, "Epochs", spy)
     fit = demo.cross_fit(cohort.train, dataclasses.replace(QUICK, folds=3), progress=False)
     for rows, fold in zip(trained, fit.folds, strict=True):
         assert sorted(rows.tolist() + fold.tolist()) == list(range(100))
@@ -106,21 +106,11 @@ def test_a_removed_modality_is_as_if_never_recorded(cohort, predictor):
     whole = predictor.prepare(fk.data.collate(cohort.train.records))
     removed = remove_modalities(whole, 0.3, seed=0)
     records = [
-        {name: entry for name, entry in record.items() if removed[name][2][row].any()}
+        {name: entry for name, entry in record.items() if removed.present[name][row]}
         for row, record in enumerate(cohort.train.records)
     ]
     assert 0.6 < sum(map(len, records)) / sum(map(len, cohort.train.records)) < 0.8
     assert_close(predictor.logits(removed).sigmoid(), predictor.predict(records))
-
-
-@pytest.mark.parametrize(("fixed_shapes", "lengths"), [(False, [3, 0]), (True, [4, 4])])
-def test_batches_keep_every_observation(fixed_shapes, lengths):
-    series = [([0, 1, 2], [1, torch.nan, 3]), None, ([0], [4]), ([0, 1, 2, 3], [5, 6, 7, 8])]
-    samples = demo.Samples(fk.data.collate([{"x": entry} for entry in series]))
-    batches = list(samples.batches(torch.tensor([2, 0, 1]), 2, fixed_shapes=fixed_shapes))
-    assert [inputs["x"][0].shape[1] for inputs, _ in batches] == lengths
-    assert [inputs["x"][0].sum((1, 2)).tolist() for inputs, _ in batches] == [[4, 4], [0]]
-    assert [rows.tolist() for _, rows in batches] == [[2, 0], [1]]
 
 
 @given(*[st.lists(st.integers(0, 4), min_size=1)] * 2)

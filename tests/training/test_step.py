@@ -17,7 +17,11 @@ def model_and_batches(recipe, device, dtype=torch.float32, fixed_shapes=False):
         name: (values.to(device, dtype), times.to(device, dtype), mask.to(device))
         for name, (values, times, mask) in demo.with_magnitudes(scaler(inputs)).items()
     }
-    batches = demo.Samples(prepared).batches(torch.arange(48), 8, fixed_shapes=fixed_shapes)
+    batches = fk.data.Samples.from_batch(prepared).batches(range(48), 8, fixed_shapes=fixed_shapes)
+    batches = [
+        ({name: (x, times.to(dtype), mask) for name, (x, times, mask) in inputs.items()}, rows)
+        for inputs, rows in batches
+    ]
     model = demo.build_model(scaler.channels, [], recipe, device=device, dtype=dtype)
     return model, [(inputs, labels.to(device, dtype)[rows]) for inputs, rows in batches]
 
@@ -50,6 +54,20 @@ def test_equals_the_usual_loop(max_grad_norm):
     assert model.training
     assert not averaged.training
     assert [group["lr"] for group in step.optimizer.param_groups] == [recipe.lr, recipe.lr * 0.1]
+
+
+def test_a_batch_in_parts_takes_the_step_of_the_whole():
+    recipe = demo.Recipe(dropout=0.0, modality_dropout=0.0)
+    model, [(inputs, labels), *_] = model_and_batches(recipe, "cpu", torch.float64)
+    model.blocks[0].moe.balance_coef = 0.0  # the only term that is not a mean over samples
+    whole, parted = (demo.TrainingStep(copy.deepcopy(model), recipe) for _ in range(2))
+    parts = [
+        ({name: tuple(x[rows] for x in entry) for name, entry in inputs.items()}, labels[rows])
+        for rows in (slice(0, 7), slice(7, 8))
+    ]
+    for _ in range(2):
+        assert_close(parted.in_parts(parts), whole(inputs, labels))
+    assert_close(parted.model.state_dict(), whole.model.state_dict())
 
 
 def test_a_kmeans_gate_trains_and_the_average_has_its_centroids():

@@ -7,13 +7,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from filelock import FileLock
+from fusemoe_kernels.training.figures import FIGURES
+from fusemoe_kernels.training.predictor import WEIGHTS
 
-from fusemoe_kernels.demo.figures import FIGURES
-
-METRICS, WEIGHTS = "metrics.json", "weights.pt"
+METRICS, VALIDATION = "metrics.json", "validation_predictions.csv"
 # The metrics arrive last and leave first, so a folder that has them has the whole run.
-RUN_FILES = (WEIGHTS, *FIGURES, METRICS)
+RUN_FILES = (WEIGHTS, VALIDATION, *FIGURES, METRICS)
 
 
 def check_writable(out: Path) -> None:
@@ -27,33 +26,35 @@ def check_writable(out: Path) -> None:
 
 @contextlib.contextmanager
 def arriving_together(out: Path) -> Iterator[Path]:
-    """A folder to write a run's files to. When the block ends, they all move to `out`.
+    """A folder to write a run's files to. When the block ends, they move to `out`.
 
     If anything fails, `out` keeps its files, and the new ones stay where they were written.
     """
+    from filelock import FileLock
+
     draft = Path(tempfile.mkdtemp(prefix="unfinished-", dir=out))
     try:
         yield draft
-        written = _run_files(draft)
+        written = _present(draft)
         with FileLock(out / ".lock"):
             _move_in(draft, out)
         print(f"Wrote {', '.join(written)} to {out}")
     finally:
-        if kept := _run_files(draft):
+        if kept := _present(draft):
             print(f"Kept this run's {', '.join(kept)} in {draft}", file=sys.stderr)
         else:
             draft.rmdir()
 
 
-def _run_files(folder: Path) -> list[str]:
+def _present(folder: Path) -> list[str]:
     return [name for name in RUN_FILES if (folder / name).exists()]
 
 
 def _move_in(draft: Path, out: Path) -> None:
     folders = (out / f"earlier-{number}" for number in itertools.count(1))
-    aside, earlier = next(folder for folder in folders if not folder.exists()), _run_files(out)
+    aside, earlier = next(folder for folder in folders if not folder.exists()), _present(out)
     moves = [(out / name, aside / name) for name in reversed(earlier)]
-    moves += [(draft / name, out / name) for name in _run_files(draft)]
+    moves += [(draft / name, out / name) for name in _present(draft)]
     with contextlib.ExitStack() as undo:
         if earlier:
             aside.mkdir()
