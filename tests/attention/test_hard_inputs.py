@@ -26,7 +26,7 @@ def test_far_apart_channels(target, dtype, gap):
 
 
 def far_apart_keys(device, dtype, offset, queries):
-    """More keys than a tile holds, so that the running peak moves."""
+    """More keys than a tile holds, so that the running maximum moves."""
     inputs = make_inputs(
         device, dtype, batch=1, queries=queries, keys=70, channels=2, mask="crowded"
     )
@@ -90,14 +90,14 @@ def test_close_values_far_from_one_that_is_not_attended_to(target, dtype):
 
 
 @on_targets(TRITON)
-@pytest.mark.parametrize(("gap", "faint"), [(45, []), (70, [1])])
-def test_only_faint_channels_leave_the_tensor_cores(target, gap, faint):
+@pytest.mark.parametrize(("gap", "underflowing"), [(45, []), (70, [1])])
+def test_only_channels_that_underflow_leave_the_tensor_cores(target, gap, underflowing):
     query, key, value, mask = make_inputs(target.device, batch=1, channels=3, grads=()).values()
     mask[:] = torch.stack([torch.arange(9) < 4, torch.arange(9) >= 4, torch.arange(9) < 0], 1)
     shift_scores({"query": query.mul_(0.3), "key": key}, gap * (torch.arange(9) < 4))
     *_, stats, _ = operators.attend("triton", query, key, value, mask, None, 1.0, 0.0, False)
-    # The cell kernel negates the inverse sums that it finds.
-    assert (stats[0, 0, :, 16:19] < 0).any(0).nonzero().flatten().tolist() == faint
+    # The cell kernel negates the inverse denominators that it finds.
+    assert (stats[0, 0, :, 16:19] < 0).any(0).nonzero().flatten().tolist() == underflowing
 
 
 @pytest.mark.parametrize(("value_size", "grad_size"), [(1e-9, 1e-9), (1e9, 1e6)])
@@ -117,7 +117,7 @@ def test_weak_channels_with_tiny_or_huge_numbers(target, value_size, grad_size):
 @on_targets(TRITON)
 @pytest.mark.parametrize(("mask", "dropout_p"), [("cells", 0), ("cells", 0.2), ("steps", 0)])
 def test_programs_that_take_several_tiles(target, mask, dropout_p, monkeypatch):
-    """So they do in large calls. The second word of channels has one that is faint."""
+    """So they do in large calls. The second word of channels has one that underflows."""
     monkeypatch.setattr("fusemoe_kernels.ops.attention.gpu.launchers.split_work", lambda *_: (1, 1))
     queries = 20 if dropout_p else 70
     inputs = make_inputs(

@@ -1,29 +1,35 @@
-"""What the GPU kernels keep from the forward pass. CP and QP are C and Lq, padded by `padded`.
+"""The four buffers that the GPU kernels keep from the forward pass for the backward pass.
+
+gpu/__init__.py explains the words. CP and QP are C and Lq, rounded up by `padded`.
 
 packed [B, Lk, planes * CP], bfloat16
-    The observed values, and 0 elsewhere, in one plane for each of their pieces (gpu/pieces.py).
-    If the mask has channels, it is one more plane.
+    The observed values, and 0 elsewhere, in one plane for each of their pieces. If the mask has
+    channels, it is one more plane. Under dropout only the cell kernels run, and `packed` is empty.
 summary [B, chunks * (CHUNK / 2 + 8 + CP + words * CHUNK)], int64
-    The mask, in chunks of keys and words of channels. As float32, a bias for each key: 0 if it is
-    live, that is, observed in some channel, and otherwise -inf. For each chunk, 1 + the place of
-    its last live key, or 0, and then whether the sample has a faint channel. For each chunk and
-    channel, a bit for each key that observes it. For each word and key, a bit for each channel.
+    The mask in compact form. For each sample, one after the other:
+    biases        [chunks * CHUNK], float32   0 for a live key, and -inf for the others
+    ends          [chunks]                    1 + the index of the chunk's last live key, or 0
+    any_underflow [1], in room for 7 * chunks whether some channel of the sample underflows
+    channel_bits  [chunks, CP]                bit j: key j of the chunk observes the channel
+    key_bits      [words, chunks * CHUNK]     bit c: the key observes channel c of the word
 stats [B, H, Lq, CP + (CP or 16)], bfloat16 for bfloat16 inputs and otherwise float32
-    Each channel's weighted mean. Then 1 / its sum of weights, or one such number if all channels
-    share their softmax. That is 0 for an empty channel, and negated if the cell kernel found it.
-peaks [B, H, QP + (query groups + QP) * CP], float32
-    The highest score of each query, as an exponent of 2. If channels have their own softmax: for
-    each group of queries, which channels are left to the cell kernels, and then those channels'
-    own peaks [QP, CP].
-
-Under dropout only the cell kernels run, and `packed` is empty.
+    For each query, the average of each channel, and then 1 / each channel's denominator. If all
+    channels share their softmax, there is one such inverse. It is 0 for an empty channel, and the
+    cell kernel negates those that it finds, so that the tensor-core backward leaves them alone.
+maxima [B, H, QP + (groups + QP) * CP], float32
+    Scores are exponents of 2 here. Only the first array exists if channels share their softmax.
+    row_maxima      [QP]           each query's highest score
+    underflow_flags [groups, CP]   1 where a group of queries leaves a channel to the cell kernels
+    channel_maxima  [QP, CP]       those channels' own highest scores
 """
 
 import torch
 from torch import Tensor
 
+from fusemoe_kernels.runtime.kernel_op import empty_beside
+
 CHUNK = 64  # keys in a chunk, and channels in a word: the bits of an int64
-QUERY_GROUP = 64  # queries that one program of the tensor-core forward takes
+QUERY_GROUP = 64  # queries that share their underflow flags
 
 
 def padded(size: int) -> int:
@@ -39,6 +45,7 @@ def piece_count(dtype: torch.dtype) -> int:
 def empty_buffers(
     query: Tensor, value: Tensor, mask: Tensor | None, seed: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """packed, summary, stats and maxima."""
     batch, keys, channels = value.shape
     _, heads, queries, _ = query.shape
     width, rows = padded(channels), padded(queries)
@@ -48,12 +55,11 @@ def empty_buffers(
     chunks, words = (keys + CHUNK - 1) // CHUNK, (channels + CHUNK - 1) // CHUNK
     groups = (queries + QUERY_GROUP - 1) // QUERY_GROUP
     stats_dtype = torch.bfloat16 if value.dtype == torch.bfloat16 else torch.float32
-    inverses, own_peaks = (width, (groups + rows) * width) if per_channel else (16, 0)
+    inverses, for_cells = (width, (groups + rows) * width) if per_channel else (16, 0)
+    summary_size = chunks * (CHUNK // 2 + 8 + width + words * CHUNK)
     return (
-        value.new_empty(batch, packed_keys, planes * width, dtype=torch.bfloat16),
-        value.new_empty(
-            batch, chunks * (CHUNK // 2 + 8 + width + words * CHUNK), dtype=torch.int64
-        ),
-        value.new_empty(batch, heads, queries, width + inverses, dtype=stats_dtype),
-        value.new_empty(batch, heads, rows + own_peaks, dtype=torch.float32),
+        empty_beside(value, torch.bfloat16, batch, packed_keys, planes * width),
+        empty_beside(value, torch.int64, batch, summary_size),
+        empty_beside(value, stats_dtype, batch, heads, queries, width + inverses),
+        empty_beside(value, torch.float32, batch, heads, rows + for_cells),
     )

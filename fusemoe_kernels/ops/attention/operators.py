@@ -44,7 +44,7 @@ def attend_backward(
     packed: Tensor,
     summary: Tensor,
     stats: Tensor,
-    peaks: Tensor,
+    maxima: Tensor,
     scale: float,
     dropout_p: float,
     mean: bool,

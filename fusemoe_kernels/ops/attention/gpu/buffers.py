@@ -10,9 +10,10 @@ QUERY_GROUP = tl.constexpr(layout.QUERY_GROUP)
 
 # These arguments change from call to call or from modality to modality, and cause no compile.
 VARYING = (
-    *("query_batch", "query_head", "query_row", "key_batch", "key_head", "key_row"),
-    *("value_batch", "value_row", "batch", "heads", "queries", "keys"),
-    *("channels", "query_splits", "key_splits", "threshold"),
+    *("query_batch_stride", "query_head_stride", "query_row_stride"),
+    *("key_batch_stride", "key_head_stride", "key_row_stride"),
+    *("value_batch_stride", "value_row_stride"),
+    *("batch", "heads", "queries", "keys", "channels", "query_splits", "key_splits", "threshold"),
 )
 
 
@@ -29,7 +30,7 @@ def padded(size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def head_start(
-    tensor: tl.tensor,
+    tensor: tl.tensor,  # [B or 1, H, Lq or Lk, D]
     b: tl.tensor,
     h: tl.tensor,
     batch_stride: tl.tensor,
@@ -42,16 +43,31 @@ def head_start(
 
 @triton.jit
 def rows_at(start: tl.tensor, rows: tl.tensor, stride: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+    """Pointers to these rows, with 64-bit offsets."""
     return start + tl.cast(rows, tl.int64) * stride * UNIT
 
 
 @triton.jit
 def load_tile(
-    rows: tl.tensor, wanted: tl.tensor, columns: tl.tensor, width: tl.tensor
+    rows: tl.tensor,  # [M], pointers
+    wanted: tl.tensor,  # [M]
+    columns: tl.tensor,  # [N]
+    width: tl.tensor,
 ) -> tl.tensor:
-    """These columns of the wanted rows, which are given as pointers; 0 elsewhere."""
+    """[M, N], with 0 in the rows that are not wanted and in the columns from `width` on."""
     inside = wanted[:, None] & (columns < width)[None, :]
     return tl.load(rows[:, None] + columns[None, :], inside, 0)
+
+
+@triton.jit
+def load_planes(
+    rows: tl.tensor, wanted: tl.tensor, columns: tl.tensor, width: tl.tensor, PLANES: tl.constexpr
+) -> tl.tuple:
+    """The same tile from each of the planes that lie side by side in the rows of `packed`."""
+    planes = (load_tile(rows, wanted, columns, width),)
+    for i in tl.static_range(1, PLANES):
+        planes += (load_tile(rows + i * width, wanted, columns, width),)  # type: ignore[assignment]
+    return planes
 
 
 @triton.jit
@@ -76,10 +92,7 @@ def output_rows(
 def summary_of(
     summary: tl.tensor, b: tl.tensor, keys: tl.tensor, width: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Pointers to one sample's key biases, chunk ends, channels' bits and keys' bits.
-
-    They are [chunks * CHUNK], [chunks], [chunks, CP] and [words, chunks * CHUNK].
-    """
+    """Pointers to one sample's biases, ends, channel_bits and key_bits."""
     chunks, words = tl.cdiv(keys, CHUNK).to(tl.int64), (width + CHUNK - 1) // CHUNK
     start = summary + b * chunks * (CHUNK // 2 + 8 + width + words * CHUNK)
     ends = start + chunks * (CHUNK // 2)
@@ -98,7 +111,7 @@ def live_length(ends: tl.tensor, keys: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def any_faint(ends: tl.tensor, keys: tl.tensor) -> tl.tensor:
+def any_underflow(ends: tl.tensor, keys: tl.tensor) -> tl.tensor:
     """A pointer to the sample's one flag, which lets most programs of the cell kernels leave."""
     return ends + tl.cdiv(keys, CHUNK)
 
@@ -112,20 +125,20 @@ def stats_rows(
     width: tl.tensor,
     PER_CHANNEL: tl.constexpr,
 ) -> tl.tensor:
-    """Pointers to the weighted means of queries i. Their inverse sums follow `width` later."""
+    """Pointers to the averages of queries i. Their inverse denominators follow `width` later."""
     stride = width + (width if PER_CHANNEL else 16)
     return rows_at(stats + head.to(tl.int64) * queries * stride, i, stride, 1)
 
 
 @triton.jit
-def peaks_of(
-    peaks: tl.tensor,
-    head: tl.tensor,
+def maxima_of(
+    maxima: tl.tensor,
+    head: tl.tensor,  # b * H + h
     queries: tl.tensor,
     width: tl.tensor,
     PER_CHANNEL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Pointers to one head's shared peaks [QP], faint flags [groups, CP] and own peaks [QP, CP]."""
+    """Pointers to one head's row_maxima, underflow_flags and channel_maxima."""
     rows, groups = padded(queries).to(tl.int64), tl.cdiv(queries, QUERY_GROUP).to(tl.int64)
-    shared = peaks + head * (rows + ((groups + rows) * width if PER_CHANNEL else 0))
-    return shared, shared + rows, shared + rows + groups * width
+    start = maxima + head * (rows + ((groups + rows) * width if PER_CHANNEL else 0))
+    return start, start + rows, start + rows + groups * width

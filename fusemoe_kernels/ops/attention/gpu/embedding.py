@@ -1,4 +1,7 @@
-"""Time features: feature 0 is an angle, time * frequency + phase, and the others are sines."""
+"""Time features: feature 0 is an angle, time * frequency + phase, and the others are sines.
+
+E counts the features. ../embedding.py describes the operation.
+"""
 
 import triton
 import triton.language as tl
@@ -28,10 +31,10 @@ def embed_series(
     live: Tensor,
 ) -> None:
     batch, keys, channels = value.shape
-    strips = batch * ceil_div(channels, CHANNELS.value) if counts else 0
+    count_jobs = batch * ceil_div(channels, CHANNELS.value) if counts else 0
     launch(
         embed_kernel,
-        _row_tiles(times, query_times) + strips,
+        _row_tiles(times, query_times) + count_jobs,
         *(times, query_times, frequencies, phases, mask),
         *(key_features, query_features, count_features if counts else None, live),
         *(times.numel(), query_times.numel(), keys, channels),
@@ -48,9 +51,9 @@ def embed_series_backward(
     frequencies: Tensor,
     phases: Tensor,
     live: Tensor,
-    waves_grad: Tensor,
+    parameter_grads: Tensor,
 ) -> None:
-    parts = waves_grad.new_empty(_row_tiles(times, query_times), waves_grad.numel())
+    parts = parameter_grads.new_empty(_row_tiles(times, query_times), parameter_grads.numel())
     launch(
         embed_backward_kernel,
         len(parts),
@@ -58,7 +61,7 @@ def embed_series_backward(
         *(times.numel(), query_times.numel()),
         E=len(phases),
     )
-    add_parts(parts, waves_grad)
+    add_parts(parts, parameter_grads)
 
 
 def _row_tiles(times: Tensor, query_times: Tensor) -> int:
@@ -67,17 +70,17 @@ def _row_tiles(times: Tensor, query_times: Tensor) -> int:
 
 @triton.jit(do_not_specialize=["key_rows", "query_rows", "keys", "channels"])
 def embed_kernel(
-    times: tl.tensor,
-    query_times: tl.tensor,
-    frequencies: tl.tensor,
-    phases: tl.tensor,
-    mask: tl.tensor,
-    key_features: tl.tensor,
-    query_features: tl.tensor,
-    count_features: tl.tensor,
-    live: tl.tensor,
-    key_rows: tl.tensor,
-    query_rows: tl.tensor,
+    times: tl.tensor,  # [B, Lk]
+    query_times: tl.tensor,  # [B or 1, Lq]
+    frequencies: tl.tensor,  # [E]
+    phases: tl.tensor,  # [E]
+    mask: tl.tensor,  # [B, Lk, C or 1], or None
+    key_features: tl.tensor,  # [B, Lk, E]
+    query_features: tl.tensor,  # [B or 1, Lq, E]
+    count_features: tl.tensor,  # [B, 1, 2 * C], or None
+    live: tl.tensor,  # [B, Lk]
+    key_rows: tl.tensor,  # B * Lk
+    query_rows: tl.tensor,  # (B or 1) * Lq
     keys: tl.tensor,
     channels: tl.tensor,
     E: tl.constexpr,
@@ -96,11 +99,14 @@ def embed_kernel(
         _embed(times, step, step < key_rows, alive, frequencies, phases, key_features, E)
     elif job < key_jobs + query_jobs:
         row = (job - key_jobs) * ROWS + tl.arange(0, ROWS)
-        asked = row < query_rows
-        _embed(query_times, row, asked, asked, frequencies, phases, query_features, E)
+        valid = row < query_rows
+        _embed(query_times, row, valid, valid, frequencies, phases, query_features, E)
     elif count_features is not None:
-        strip, strips = job - key_jobs - query_jobs, tl.cdiv(channels, CHANNELS)
-        b, c = strip // strips, strip % strips * CHANNELS + tl.arange(0, CHANNELS)
+        count_job, channel_tiles = job - key_jobs - query_jobs, tl.cdiv(channels, CHANNELS)
+        b, c = (
+            count_job // channel_tiles,
+            count_job % channel_tiles * CHANNELS + tl.arange(0, CHANNELS),
+        )
         seen = tl.zeros([128, CHANNELS], tl.float32)
         for first in range(0, keys, 128):
             cells = observed(
@@ -159,16 +165,16 @@ def _embed(
 
 @triton.jit(do_not_specialize=["key_rows", "query_rows"])
 def embed_backward_kernel(
-    key_grad: tl.tensor,
-    query_grad: tl.tensor,
-    times: tl.tensor,
-    query_times: tl.tensor,
-    frequencies: tl.tensor,
-    phases: tl.tensor,
-    live: tl.tensor,
-    parts: tl.tensor,
-    key_rows: tl.tensor,
-    query_rows: tl.tensor,
+    key_grad: tl.tensor,  # [B, Lk, E]
+    query_grad: tl.tensor,  # [B or 1, Lq, E]
+    times: tl.tensor,  # [B, Lk]
+    query_times: tl.tensor,  # [B or 1, Lq]
+    frequencies: tl.tensor,  # [E]
+    phases: tl.tensor,  # [E]
+    live: tl.tensor,  # [B, Lk]
+    parts: tl.tensor,  # [programs, 2, E]
+    key_rows: tl.tensor,  # B * Lk
+    query_rows: tl.tensor,  # (B or 1) * Lq
     E: tl.constexpr,
 ) -> None:
     """Each program leaves its share of the frequencies' and the phases' gradients, [2, E]."""

@@ -1,12 +1,13 @@
 """The attention operators of operators.py on Triton: which kernels run, their grids and scratch.
 
 Under dropout the cell kernels do everything. Otherwise the tensor-core kernels run first. If the
-mask has channels, the cell kernels then take those that were flagged as faint, and their other
-programs leave at once. So the host never has to know what the data held.
+mask has channels, the cell kernels then redo those that were flagged as underflowing, and their
+other programs leave at once. So the host never has to know what the data held.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,11 +18,11 @@ from fusemoe_kernels.ops.attention.gpu.cell_forward import cell_forward_kernel
 from fusemoe_kernels.ops.attention.gpu.embedding import embed_series, embed_series_backward
 from fusemoe_kernels.ops.attention.gpu.masks import mask_kind
 from fusemoe_kernels.ops.attention.gpu.pack import pack_kernel
-from fusemoe_kernels.ops.attention.gpu.parts import ELEMENTS, sum_parts_kernel
+from fusemoe_kernels.ops.attention.gpu.parts import sum_parts_kernel
 from fusemoe_kernels.ops.attention.gpu.tensor_backward import tensor_backward_kernel
 from fusemoe_kernels.ops.attention.gpu.tensor_forward import tensor_forward_kernel
 from fusemoe_kernels.ops.attention.gpu.tiles import (
-    FEW_WALKS,
+    SMALL_CELL_FORWARD,
     Tile,
     choose_tiles,
     length_class,
@@ -35,10 +36,13 @@ from fusemoe_kernels.runtime.triton_parts import add_parts
 __all__ = ["attend", "attend_backward", "embed_series", "embed_series_backward"]
 
 SMALL_OUTPUT = 1024  # numbers for each sample
+SUM_ELEMENTS = 2048  # that a program of the last sum reads at a time
+SUM_WARPS = 2
+PACK_WARPS = 4
 
 
 class _Call:
-    """The sizes of one call, and the arguments that its kernels share."""
+    """The sizes of one call, and its kernels' arguments by name."""
 
     def __init__(
         self,
@@ -47,62 +51,81 @@ class _Call:
         value: Tensor,
         mask: Tensor | None,
         seed: Tensor | None,
-        summary: Tensor,
-        stats: Tensor,
-        peaks: Tensor,
         scale: float,
         dropout_p: float,
-        for_value: bool = False,
+        for_value: bool,
+        **tensors: Tensor | None,
     ) -> None:
         self.batch, self.keys, self.channels = value.shape
         _, self.heads, self.queries, self.head_dim = query.shape
-        self.card, self.mask = card(value.device), mask_kind(mask)
-        self.pieces = piece_count(value.dtype)
+        self.card, self.mask, pieces = card(value.device), mask_kind(mask), piece_count(value.dtype)
         self.on_tensor_cores, self.on_cells = seed is None, seed is not None or self.mask == "cells"
-        # Constant sizes save a third of the instructions. Small series, whose time is the host's,
-        # share one set of compiled kernels instead.
-        small = self.heads * self.queries * self.channels < SMALL_OUTPUT
-        self.length = "middling" if small else length_class(self.keys)
-        self.fixed = int if small else tl.constexpr
+
+        # Compiling H and C in saves a third of the instructions. Small series, whose time is the
+        # host's, share one set of compiled kernels instead.
+        self.small = self.heads * self.queries * self.channels < SMALL_OUTPUT
+        compiled_in = {"heads": tl.constexpr(self.heads), "channels": tl.constexpr(self.channels)}
+        self.constant_sizes = {} if self.small else compiled_in
+        # So do the cell kernels of all widths, where they serve only the rare underflow.
+        self.cell_sizes = {} if self.on_tensor_cores else self.constant_sizes
+        self.length = "middling" if self.small else length_class(self.keys)
         self.tiles = choose_tiles(
             self.card,
-            self.pieces,
+            pieces,
             self.head_dim,
-            64 if small else self.channels,
+            64 if self.small else self.channels,
             seed is not None,
             self.length,
             for_value,
         )
 
         query, key = _with_dense_rows(query), _with_dense_rows(key)
-        strides = (*_strides(query), *_strides(key))
-        unit = 1 if self.head_dim % 8 or any(stride % 8 for stride in strides) else 8
-        self._arguments = query, key, stats, peaks, *[stride // unit for stride in strides]
-        self.small, self._scale = small, scale
-        self._constants = {
+        strides = _strides("query", query) | _strides("key", key)
+        unit = 1 if self.head_dim % 8 or any(stride % 8 for stride in strides.values()) else 8
+        self.arguments: dict[str, Any] = {
+            **tensors,
+            **{name: stride // unit for name, stride in strides.items()},
+            "query": query,
+            "key": key,
+            "value": value,
+            "mask": mask,
+            "seed": seed,
+            "value_batch_stride": value.stride(0),
+            "value_row_stride": value.stride(1),
+            "value_column_stride": value.stride(2),
+            "batch": self.batch,
+            "heads": self.heads,
+            "queries": self.queries,
+            "keys": self.keys,
+            "channels": self.channels,
+            "scale": scale,
+            "threshold": keep_threshold(dropout_p),
+            "kept_scale": keep_scale(dropout_p),
             "D": self.head_dim,
             "UNIT": unit,
-            "PIECES": self.pieces,
+            "PIECES": pieces,
+            "MASK": self.mask,
+            "PER_CHANNEL": self.on_cells,
             "BD": self.tiles.head_dim,
         }
-        dropout = keep_threshold(dropout_p), keep_scale(dropout_p)
-        self.cell_arguments = value, summary, seed, *value.stride(), *dropout
-        sizes = self.heads, self.queries, self.keys, self.channels
-        self.mean_arguments = stats, seed, *dropout, *sizes
 
     def launch(
-        self, kernel: triton.JITFunction, tile: Tile, programs: int, *own: Any, **constants: Any
+        self, kernel: triton.JITFunction, programs: int, warps: int = 4, stages: int = 1, **own: Any
     ) -> None:
-        constants.update(self._constants, warps=tile.warps, stages=tile.stages)
-        # Faint channels are rare, so all widths share the kernels for them too.
-        rare = self.on_tensor_cores and kernel in (cell_forward_kernel, cell_backward_kernel)
-        fixed = int if rare else self.fixed
-        sizes = fixed(self.heads), self.queries, self.keys, fixed(self.channels)
-        launch(kernel, programs, *own, *self._arguments, *sizes, self._scale, **constants)
+        """Each of the kernel's parameters gets the argument of its name. `own` ones come first."""
+        arguments = self.arguments | own
+        in_order = [arguments[name] for name in kernel.arg_names]
+        launch(kernel, programs, *in_order, warps=warps, stages=stages)
 
-    def output_tiles(self, queries: int, channels: int) -> int:
+    def launch_tiled(
+        self, kernel: triton.JITFunction, programs: int, tile: Tile, **own: Any
+    ) -> None:
+        sizes = {"BQ": tile.queries, "BK": tile.keys, "BC": tile.channels}
+        self.launch(kernel, programs, tile.warps, tile.stages, **sizes, **own)
+
+    def output_tiles(self, tile: Tile) -> int:
         """How many tiles of this size the output has."""
-        per_head = ceil_div(self.queries, queries) * ceil_div(self.channels, channels)
+        per_head = ceil_div(self.queries, tile.queries) * ceil_div(self.channels, tile.channels)
         return self.batch * self.heads * per_head
 
 
@@ -119,48 +142,34 @@ def attend(
     packed: Tensor,
     summary: Tensor,
     stats: Tensor,
-    peaks: Tensor,
+    maxima: Tensor,
 ) -> None:
     if out.numel() == 0 or value.numel() == 0:
         out.zero_()
         return
-    call = _Call(query, key, value, mask, seed, summary, stats, peaks, scale, dropout_p)
-    strips = 1 if call.mask == "cells" else ceil_div(call.channels, CHUNK)
-    launch(
-        pack_kernel,
-        call.batch * ceil_div(call.keys, CHUNK) * strips,
-        *(value, mask, packed if call.on_tensor_cores else None, summary, *value.stride()),
-        *(call.keys, call.fixed(call.channels)),
-        MASK=call.mask,
-        PIECES=call.pieces,
-    )
+    call = _Call(
+        query, key, value, mask, seed, scale, dropout_p, for_value=False,
+        out=out, packed=packed if seed is None else None, summary=summary, stats=stats,
+        maxima=maxima,
+    )  # fmt: skip
+    channel_tiles = 1 if call.mask == "cells" else ceil_div(call.channels, CHUNK)
+    programs = call.batch * ceil_div(call.keys, CHUNK) * channel_tiles
+    call.launch(pack_kernel, programs, PACK_WARPS, **call.constant_sizes)
     if call.on_tensor_cores:
         tile = call.tiles.tensor_forward
-        programs = call.output_tiles(tile.queries, tile.channels)
-        own: tuple[Any, ...] = out, packed, summary
-        call.launch(
-            tensor_forward_kernel,
-            tile,
-            programs,
-            *own,
-            BK=tile.keys,
-            BC=tile.channels,
-            PER_CHANNEL=call.on_cells,
-        )
+        programs = call.output_tiles(tile)
+        call.launch_tiled(tensor_forward_kernel, programs, tile, **call.constant_sizes)
     if call.on_cells:
         tile = call.tiles.cell_forward
-        few = call.output_tiles(16, 32) < 4 * call.card.processors
+        few = call.output_tiles(SMALL_CELL_FORWARD) < 4 * call.card.processors
         if seed is not None and (call.small or (few and call.length != "short")):
-            tile = FEW_WALKS
-        programs = call.output_tiles(tile.queries, tile.channels)
-        sizes = {"BQ": tile.queries, "BC": tile.channels}
-        call.launch(cell_forward_kernel, tile, programs, out, *call.cell_arguments, **sizes)
+            tile = SMALL_CELL_FORWARD
+        call.launch_tiled(cell_forward_kernel, call.output_tiles(tile), tile, **call.cell_sizes)
     if mean and mask is not None:
         programs = call.batch * ceil_div(call.channels, means.BC.value)
         if seed is not None:
             programs *= call.heads * ceil_div(call.queries, means.BQ.value)
-        own = out, value, *value.stride(), *call.mean_arguments
-        launch(means.mean_forward_kernel, programs, *own, PER_CHANNEL=call.on_cells)
+        call.launch(means.mean_forward_kernel, programs)
 
 
 def attend_backward(
@@ -173,7 +182,7 @@ def attend_backward(
     packed: Tensor,
     summary: Tensor,
     stats: Tensor,
-    peaks: Tensor,
+    maxima: Tensor,
     scale: float,
     dropout_p: float,
     mean: bool,
@@ -188,7 +197,11 @@ def attend_backward(
         for out in (query_grad, key_grad, value_grad):
             out.zero_()
         return
-    call = _Call(query, key, value, mask, seed, summary, stats, peaks, scale, dropout_p, for_value)
+    call = _Call(
+        query, key, value, mask, seed, scale, dropout_p, for_value,
+        grad=grad, packed=packed, summary=summary, stats=stats, maxima=maxima,
+    )  # fmt: skip
+    # The kernel that runs first decides on the splits and the parts.
     lead = call.tiles.tensor_backward if call.on_tensor_cores else call.tiles.cell_backward
     heads, channel_tiles = call.batch * call.heads, ceil_div(call.channels, lead.channels)
     unsplit = heads * channel_tiles * max(ceil_div(call.head_dim, call.tiles.head_dim), 1)
@@ -196,87 +209,114 @@ def attend_backward(
     query_splits, key_splits = split_work(unsplit, query_tiles, key_tiles, call.tiles.programs)
     programs = unsplit * query_splits * key_splits
 
-    query_parts = peaks.new_empty(key_splits * channel_tiles, heads, call.queries, call.head_dim)
-    key_parts = peaks.new_empty(query_splits * channel_tiles, heads, call.keys, call.head_dim)
-    value_parts = peaks.new_zeros(query_splits * call.heads, value.numel()) if for_value else None
-    parts = grad, query_parts, key_parts, value_parts, call.batch, query_splits, key_splits
+    # Parts that are written once, and not added to tile after tile, need no more digits than the
+    # gradient. If the keys' gradient has only one such part, that is the gradient itself.
+    written_once = call.on_tensor_cores and query_splits == query_tiles
+    like = packed if written_once and value.dtype == torch.bfloat16 else maxima
+    query_parts = like.new_empty(key_splits * channel_tiles, heads, call.queries, call.head_dim)
+    whole_key_grad = (
+        call.on_tensor_cores
+        and for_key
+        and query_tiles == channel_tiles == 1
+        and len(key_grad) == call.batch
+        and key_grad.is_contiguous()
+    )
+    if whole_key_grad:
+        key_parts = key_grad
+    else:
+        key_parts = like.new_empty(query_splits * channel_tiles, heads, call.keys, call.head_dim)
+    value_parts = maxima.new_zeros(query_splits * call.heads, value.numel()) if for_value else None
+    call.arguments.update(
+        query_parts=query_parts,
+        key_parts=key_parts,
+        value_parts=value_parts,
+        query_splits=query_splits,
+        key_splits=key_splits,
+        WHOLE_KEY_GRAD=whole_key_grad,
+    )
+
     if call.on_tensor_cores:
-        sizes = {
-            "BQ": lead.queries,
-            "BK": lead.keys,
-            "BC": lead.channels,
-            "PER_CHANNEL": call.on_cells,
-        }
-        call.launch(tensor_backward_kernel, lead, programs, packed, summary, *parts, **sizes)
+        call.launch_tiled(tensor_backward_kernel, programs, lead, **call.constant_sizes)
     if call.on_cells:
-        tile = call.tiles.cell_backward
-        words = ceil_div(lead.channels, CHUNK)
-        slabs = peaks.new_empty(
-            programs, min(words, ceil_div(call.channels, CHUNK)), 3, CHUNK, tile.queries
-        )
-        own = slabs, words, *call.cell_arguments, *parts
-        call.launch(
+        tile, part_channels = call.tiles.cell_backward, min(lead.channels, call.channels)
+        call.launch_tiled(
             cell_backward_kernel,
-            tile,
             programs,
-            *own,
-            BQ=tile.queries,
-            BK=tile.keys,
-            WALKERS=tile.walkers,
+            tile,
+            tables=maxima.new_empty(
+                programs, ceil_div(part_channels, CHUNK), 3 * CHUNK * tile.queries
+            ),
+            part_channels=part_channels,
+            ROWS_PER_KEY=tile.rows_per_key,
+            **call.cell_sizes,
         )
 
-    _sum_parts(call, query_parts, key_parts, query_grad, key_grad, summary)
+    of_query = _plan_sum(call, query_parts, query_grad, for_query)
+    of_key = _plan_sum(call, key_parts, key_grad, for_key and not whole_key_grad)
+    call.launch(
+        sum_parts_kernel,
+        of_query.programs + of_key.programs,
+        SUM_WARPS,
+        query_grad=query_grad,
+        key_grad=key_grad,
+        query_head_stride=of_query.head_stride,
+        query_row_stride=of_query.row_stride,
+        key_head_stride=of_key.head_stride,
+        key_row_stride=of_key.row_stride,
+        query_terms=of_query.terms,
+        key_terms=of_key.terms,
+        query_programs=of_query.programs,
+        SHARED_QUERY=of_query.shared,
+        SHARED_KEY=of_key.shared,
+        ELEMENTS=SUM_ELEMENTS,
+        QUERY_ROWS=of_query.rows,
+        KEY_ROWS=of_key.rows,
+        BD=_sum_columns(call),
+    )
     if value_parts is not None:
         add_parts(value_parts, value_grad)
         if mean and mask is not None:
             tiles = ceil_div(call.keys, means.BK.value) * ceil_div(call.channels, means.BC.value)
-            own = grad, value_grad, *call.mean_arguments
-            launch(means.mean_backward_kernel, call.batch * tiles, *own, PER_CHANNEL=call.on_cells)
+            call.launch(means.mean_backward_kernel, call.batch * tiles, value_grad=value_grad)
 
 
-def _sum_parts(
-    call: _Call,
-    query_parts: Tensor,
-    key_parts: Tensor,
-    query_grad: Tensor,
-    key_grad: Tensor,
-    summary: Tensor,
-) -> None:
-    """Both gradients in one launch. One that is not wanted has no elements, and so no programs."""
-    strides, terms, programs, shared, rows = [], [], [], [], []
-    columns = tile_size(call.head_dim, 4, 64)
-    for parts, grad in ((query_parts, query_grad), (key_parts, key_grad)):
-        count, _, length, head_dim = parts.shape
-        samples = grad.shape[0] if grad.numel() else 0
-        shared.append(samples == 1)
-        many_terms = samples == 1 or call.length == "short"
-        rows.append((64 if many_terms else ELEMENTS.value) // columns)
-        strides += [stride // head_dim for stride in grad.stride()[1:3]] if samples else [0, 0]
-        terms.append(count * call.batch if samples == 1 else count)
-        programs.append(
-            samples * call.heads * ceil_div(length, rows[-1]) * ceil_div(head_dim, columns)
-        )
-    launch(
-        sum_parts_kernel,
-        sum(programs),
-        *(query_parts, key_parts, query_grad, key_grad, summary, *strides, *terms, programs[0]),
-        *(call.batch, call.heads, call.queries, call.keys, call.channels),
-        D=call.head_dim,
-        SHARED_QUERY=shared[0],
-        SHARED_KEY=shared[1],
-        QUERY_ROWS=rows[0],
-        KEY_ROWS=rows[1],
-        BD=columns,
-        warps=2,
+class _Sum(NamedTuple):
+    """One gradient's share of sum_parts_kernel. The defaults are for one that needs no sum."""
+
+    programs: int = 0
+    rows: int = 1  # of one program
+    terms: int = 0
+    shared: bool = False  # by the samples, each of which then adds its own terms
+    head_stride: int = 0
+    row_stride: int = 0
+
+
+def _plan_sum(call: _Call, parts: Tensor, grad: Tensor, wanted: bool) -> _Sum:
+    if not wanted or grad.numel() == 0:
+        return _Sum()
+    samples, heads, length, head_dim = grad.shape
+    shared, columns = samples == 1, _sum_columns(call)
+    # A program that has many terms to read, or whose head has few rows, takes fewer rows.
+    rows = (64 if shared or call.length == "short" else SUM_ELEMENTS) // columns
+    return _Sum(
+        programs=samples * heads * ceil_div(length, rows) * ceil_div(head_dim, columns),
+        rows=rows,
+        terms=len(parts) * (call.batch if shared else 1),
+        shared=shared,
+        head_stride=grad.stride(1) // head_dim,
+        row_stride=grad.stride(2) // head_dim,
     )
+
+
+def _sum_columns(call: _Call) -> int:
+    return tile_size(call.head_dim, 4, 64)
 
 
 def _with_dense_rows(heads: Tensor) -> Tensor:
     return heads if heads.stride(3) == 1 else heads.contiguous()
 
 
-def _strides(heads: Tensor) -> list[int]:
-    """Of the batch, heads and rows. An axis of size 1 has stride 0, which is what shares it."""
-    return [
-        stride * (size > 1) for stride, size in zip(heads.stride()[:3], heads.shape, strict=False)
-    ]
+def _strides(name: str, heads: Tensor) -> dict[str, int]:
+    """By their names in the kernels. An axis of size 1 has stride 0, which is what shares it."""
+    axes = zip(("batch", "head", "row"), heads.stride(), heads.shape, strict=False)
+    return {f"{name}_{axis}_stride": stride * (size > 1) for axis, stride, size in axes}

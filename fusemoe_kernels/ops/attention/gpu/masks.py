@@ -13,11 +13,11 @@ def mask_kind(mask: Tensor | None) -> str:
 
 @triton.jit
 def observed(
-    mask: tl.tensor,
+    mask: tl.tensor,  # [B, Lk, C or 1], or None
     first_step: tl.tensor,  # b * Lk + a key
     rows: tl.tensor,  # steps from there
     count: tl.tensor,  # the rows from here on are outside
-    c: tl.tensor,
+    c: tl.tensor,  # the tile's channels
     channels: tl.tensor,
     MASK: tl.constexpr,
 ) -> tl.tensor:
@@ -33,7 +33,7 @@ def observed(
 
 @triton.jit
 def most_bits(bits: tl.tensor) -> tl.tensor:
-    """The number of set bits in the fullest of these uint64 words."""
+    """The number of set bits in the fullest of these uint64 numbers."""
     pairs = bits - (bits >> 1 & 0x5555555555555555)
     fours = (pairs & 0x3333333333333333) + (pairs >> 2 & 0x3333333333333333)
     eights = (fours + (fours >> 4)) & 0x0F0F0F0F0F0F0F0F
@@ -41,8 +41,8 @@ def most_bits(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def take_lowest(bits: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Whether each word has a cell left, that cell's place or 0, and the word without it."""
+def pop_lowest_bit(bits: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For each integer: whether it has a bit set, the lowest one's place or 0, and the rest."""
     rest = bits & (bits - 1)
     # A power of 2 shows its place in its float's exponent.
     place = ((bits ^ rest).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127

@@ -27,13 +27,13 @@ BQ = tl.constexpr(64)
 def mean_forward_kernel(
     out: tl.tensor,  # [B, Lq, H, C]
     value: tl.tensor,  # [B, Lk, C]
-    value_batch: tl.tensor,
-    value_row: tl.tensor,
-    value_column: tl.tensor,
-    stats: tl.tensor,
+    value_batch_stride: tl.tensor,
+    value_row_stride: tl.tensor,
+    value_column_stride: tl.tensor,
+    stats: tl.tensor,  # [B, H, Lq, CP + (CP or 16)]
     seed: tl.tensor,  # [1], or None
-    threshold: tl.tensor,
-    kept_scale: tl.tensor,
+    threshold: tl.tensor,  # keep_threshold(dropout_p)
+    kept_scale: tl.tensor,  # 1 / (1 - dropout_p)
     heads: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -53,11 +53,12 @@ def mean_forward_kernel(
     if tl.max(empty.to(tl.int32)) == 0:
         return
 
-    columns = value + b.to(tl.int64) * value_batch + c.to(tl.int64) * value_column
+    columns = rows_at(value + b.to(tl.int64) * value_batch_stride, c, value_column_stride, 1)
     total = tl.zeros([BC, BK if seed is None else BQ], tl.float32)
     for first in tl.range(0, keys, BK, num_stages=1):
         j = first + tl.arange(0, BK)[None, :]
-        x = tl.load(rows_at(columns[:, None], j, value_row, 1), empty[:, None] & (j < keys), 0.0)
+        at = rows_at(columns[:, None], j, value_row_stride, 1)
+        x = tl.load(at, empty[:, None] & (j < keys), 0.0)
         if seed is None:
             total += x.to(tl.float32)
         else:
@@ -65,10 +66,11 @@ def mean_forward_kernel(
             end = tl.max(tl.where(x.to(tl.float32) != 0, j + 1, 0))
             part = tl.zeros_like(total)
             for step in tl.range(first, end, num_stages=1):
-                column = tl.load(rows_at(columns, step, value_row, 1), empty, 0.0).to(tl.float32)
+                column = tl.load(rows_at(columns, step, value_row_stride, 1), empty, 0.0)
                 cell = (head.to(tl.int64) * keys + step) * channels + c
                 i = query_tile * BQ + tl.arange(0, BQ)
-                part += undropped(column[:, None], seed, cell[:, None], i[None, :], threshold)
+                terms = column.to(tl.float32)[:, None]
+                part += undropped(terms, seed, cell[:, None], i[None, :], threshold)
             total += part
     mean = (tl.sum(total, 1)[:, None] if seed is None else total) * (kept_scale / keys)
     for tile in tl.range(rest * tiles, (rest + 1) * tiles, num_stages=1):
@@ -81,10 +83,10 @@ def mean_forward_kernel(
 def mean_backward_kernel(
     grad: tl.tensor,  # [B, Lq, H, C]
     value_grad: tl.tensor,  # [B, Lk, C]
-    stats: tl.tensor,
+    stats: tl.tensor,  # [B, H, Lq, CP + (CP or 16)]
     seed: tl.tensor,  # [1], or None
-    threshold: tl.tensor,
-    kept_scale: tl.tensor,
+    threshold: tl.tensor,  # keep_threshold(dropout_p)
+    kept_scale: tl.tensor,  # 1 / (1 - dropout_p)
     heads: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -120,14 +122,14 @@ def mean_backward_kernel(
 
 @triton.jit
 def _is_empty(
-    stats: tl.tensor,
+    stats: tl.tensor,  # [B, H, Lq, CP + (CP or 16)]
     head: tl.tensor,
     c: tl.tensor,
     queries: tl.tensor,
     channels: tl.tensor,
     PER_CHANNEL: tl.constexpr,
 ) -> tl.tensor:
-    """Read from the inverse sums of the head's first query."""
+    """Read from the inverse denominators of the head's first query."""
     width = padded(channels)
     inverses = stats_rows(stats, head, 0 * head, queries, width, PER_CHANNEL) + width
     return tl.load(inverses + (c if PER_CHANNEL else 0 * c), c < channels, 1.0).to(tl.float32) == 0

@@ -6,7 +6,7 @@ import triton.language as tl
 from fusemoe_kernels.ops.attention.gpu.buffers import (
     CHUNK,
     VARYING,
-    any_faint,
+    any_underflow,
     padded,
     rows_at,
     summary_of,
@@ -16,40 +16,51 @@ from fusemoe_kernels.ops.attention.gpu.masks import observed
 from fusemoe_kernels.runtime.triton_math import store
 from fusemoe_kernels.runtime.triton_products import split
 
-BK = tl.constexpr(32)
-BC = tl.constexpr(32)
-
 
 @triton.jit(do_not_specialize=VARYING)
 def pack_kernel(
     value: tl.tensor,  # [B, Lk, C]
-    mask: tl.tensor,
-    packed: tl.tensor,  # None if only the cell kernels will run
-    summary: tl.tensor,
-    value_batch: tl.tensor,
-    value_row: tl.tensor,
-    value_column: tl.tensor,
+    mask: tl.tensor,  # [B, Lk, C or 1], or None
+    packed: tl.tensor,  # [B, Lk, planes * CP], or None if only the cell kernels will run
+    summary: tl.tensor,  # [B, ...]
+    value_batch_stride: tl.tensor,
+    value_row_stride: tl.tensor,
+    value_column_stride: tl.tensor,
     keys: tl.tensor,
     channels: tl.tensor,
     MASK: tl.constexpr,
     PIECES: tl.constexpr,
 ) -> None:
-    """One program takes a chunk of one sample's keys.
+    """One program takes a chunk of one sample's keys, a word of channels at a time.
 
-    If the channels share their mask, it takes one word of them: wide embeddings have few keys.
+    If the channels share their mask, it takes only one word: wide embeddings have few keys.
     """
     width, chunks = padded(channels), tl.cdiv(keys, CHUNK)
-    span = width if MASK == "cells" else CHUNK
-    rest, strip = unravel(tl.program_id(0), (width + span - 1) // span)
+    span = width if MASK == "cells" else CHUNK  # the channels of one program
+    rest, channel_tile = unravel(tl.program_id(0), (width + span - 1) // span)
     b, chunk = unravel(rest, chunks)
     biases, ends, channel_bits, key_bits = summary_of(summary, b, keys, width)
     first_key, place = chunk * CHUNK, tl.arange(0, CHUNK)
-    first_step = b.to(tl.int64) * keys + first_key
+    first_step, j = b.to(tl.int64) * keys + first_key, first_key + place
+    value_rows = rows_at(value + b.to(tl.int64) * value_batch_stride, j, value_row_stride, 1)
 
     live = tl.zeros([CHUNK], tl.int1)
-    for first in tl.range(strip * span, (strip + 1) * span, CHUNK, num_stages=1):
+    for first in tl.range(channel_tile * span, (channel_tile + 1) * span, CHUNK, num_stages=1):
         c = first + place
         seen = observed(mask, first_step, place, keys - first_key, c, channels, MASK)
+        if packed is not None:
+            # The load does not wait for the mask, and can fetch whole vectors.
+            at = rows_at(value_rows[:, None], c[None, :], value_column_stride, 1)
+            x = tl.load(at, (j < keys)[:, None] & (c < channels)[None, :], 0.0)
+            pieces = split(tl.where(seen, x.to(tl.float32), 0.0), PIECES)
+            stride = (PIECES + (MASK == "cells")) * width
+            to = packed + first_step * stride + (place[:, None] * stride + c[None, :])
+            inside = (j < keys)[:, None] & (c < width)[None, :]
+            for plane in tl.static_range(PIECES):
+                tl.store(to + plane * width, pieces[plane], inside)
+            if MASK == "cells":
+                store(to + PIECES * width, seen.to(tl.float32), inside)
+
         by_key = key_bits + chunks.to(tl.int64) * first + first_key
         by_channel = rows_at(channel_bits, chunk, width, 1) + first
         if tl.max(seen.to(tl.int32)) > 0:
@@ -59,35 +70,15 @@ def pack_kernel(
             tl.store(by_key + place, 0)
             tl.store(by_channel + place, 0, c < width)
 
-    count = tl.max(tl.where(live, place + 1, 0))
-    if strip == 0:
-        tl.store(biases + first_key + place, tl.where(live, 0.0, -float("inf")))
-        tl.store(ends + chunk, tl.where(count > 0, first_key + count, 0))
-        tl.store(any_faint(ends, keys), 0, chunk == 0)
-
-    if packed is not None:  # only the rows of live keys are ever read
-        stride = (PIECES + (MASK == "cells")) * width
-        value += b.to(tl.int64) * value_batch + first_key.to(tl.int64) * value_row
-        for first_row in tl.range(0, count, BK, num_stages=1):
-            row = first_row + tl.arange(0, BK)
-            for first in tl.range(strip * span, (strip + 1) * span, BC, num_stages=1):
-                own = first + tl.arange(0, BC)
-                cells = observed(mask, first_step, row, count, own, channels, MASK)
-                at = rows_at(
-                    rows_at(value, row[:, None], value_row, 1), own[None, :], value_column, 1
-                )
-                pieces = split(tl.load(at, cells, 0.0), PIECES)
-                to = packed + first_step * stride + (row[:, None] * stride + own[None, :])
-                inside = (row < count)[:, None] & (own < width)[None, :]
-                for i in tl.static_range(PIECES):
-                    tl.store(to + i * width, pieces[i], inside)
-                if MASK == "cells":
-                    store(to + PIECES * width, cells.to(tl.float32), inside)
+    if channel_tile == 0:
+        tl.store(biases + j, tl.where(live, 0.0, -float("inf")))
+        tl.store(ends + chunk, tl.max(tl.where(live, j + 1, 0)))
+        tl.store(any_underflow(ends, keys), 0, chunk == 0)
 
 
 @triton.jit
 def _store_bits(words: tl.tensor, seen: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """Store each wanted row of seen [CHUNK, CHUNK] as one word. Returns which rows have a bit."""
+    """Store each wanted row of seen [CHUNK, CHUNK] as one int64. Returns which rows have a bit."""
     ones = seen.reshape(CHUNK, 2, 32).to(tl.int32) << tl.arange(0, 32)[None, None, :]
     halves, half = tl.sum(ones, 2), 2 * tl.arange(0, CHUNK)[:, None] + tl.arange(0, 2)[None, :]
     tl.store(words.to(tl.pointer_type(tl.int32)) + half, halves, wanted[:, None])

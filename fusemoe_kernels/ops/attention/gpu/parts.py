@@ -1,11 +1,11 @@
-"""The gradients of query and key: float32 parts that programs write, and their ordered sum.
+"""The gradients of query and key: the parts that programs write, and their sum in a fixed order.
 
 query_parts [key splits * channel tiles, B, H, Lq, D]
-key_parts   [query splits * channel tiles, B, H, Lk, D]
+key_parts   [query splits * channel tiles, B, H, Lk, D], of which only the live keys' rows count
 value_parts [query splits * H, B, Lk, C], which start at 0
 
-A backward program takes every so-manyth tile of one head's queries, and within each, every
-so-manyth tile of its keys. No two programs of a launch write the same row of a part.
+With n splits, split s takes tiles s, s + n, s + 2n and so on, which shares out the padding evenly.
+No two programs of a launch write the same row of a part, so there are no atomics.
 """
 
 import triton
@@ -14,12 +14,10 @@ import triton.language as tl
 from fusemoe_kernels.ops.attention.gpu.buffers import VARYING, padded, rows_at, summary_of, unravel
 from fusemoe_kernels.runtime.triton_math import store
 
-ELEMENTS = tl.constexpr(2048)  # that one program of the sum reads at a time
-
 
 @triton.jit
 def part_of(
-    parts: tl.tensor,
+    parts: tl.tensor,  # [parts, B * H, length, D]
     part: tl.tensor,
     head: tl.tensor,  # b * H + h
     all_heads: tl.tensor,  # B * H
@@ -32,11 +30,11 @@ def part_of(
 
 @triton.jit
 def write_rows(
-    start: tl.tensor,
-    rows: tl.tensor,
-    wanted: tl.tensor,
-    columns: tl.tensor,
-    x: tl.tensor,
+    start: tl.tensor,  # [any number of rows, width]
+    rows: tl.tensor,  # [M]
+    wanted: tl.tensor,  # [M]
+    columns: tl.tensor,  # [N]
+    x: tl.tensor,  # [M, N]
     adds: tl.tensor,
     width: tl.tensor,
 ) -> None:
@@ -44,22 +42,22 @@ def write_rows(
     to = start + rows[:, None].to(tl.int64) * width + columns[None, :]
     inside = wanted[:, None] & (columns < width)[None, :]
     if adds:
-        x += tl.load(to, inside, 0.0)
-    tl.store(to, x, inside)
+        x += tl.load(to, inside, 0.0).to(tl.float32)
+    store(to, x, inside)
 
 
 @triton.jit(do_not_specialize=[*VARYING, "query_terms", "key_terms", "query_programs"])
 def sum_parts_kernel(
-    query_parts: tl.tensor,
-    key_parts: tl.tensor,
+    query_parts: tl.tensor,  # [parts, B, H, Lq, D]
+    key_parts: tl.tensor,  # [parts, B, H, Lk, D]
+    summary: tl.tensor,  # [B, ...]
     query_grad: tl.tensor,  # [B or 1, H, Lq, D]
     key_grad: tl.tensor,  # [B or 1, H, Lk, D]
-    summary: tl.tensor,
-    query_head: tl.tensor,  # the gradients' strides, in rows
-    query_row: tl.tensor,
-    key_head: tl.tensor,
-    key_row: tl.tensor,
-    query_terms: tl.tensor,
+    query_head_stride: tl.tensor,  # the gradients' strides, in rows of D
+    query_row_stride: tl.tensor,
+    key_head_stride: tl.tensor,
+    key_row_stride: tl.tensor,
+    query_terms: tl.tensor,  # of each sum: the parts, times B if the samples share the tensor
     key_terms: tl.tensor,
     query_programs: tl.tensor,
     batch: tl.tensor,
@@ -70,18 +68,23 @@ def sum_parts_kernel(
     D: tl.constexpr,
     SHARED_QUERY: tl.constexpr,
     SHARED_KEY: tl.constexpr,
+    ELEMENTS: tl.constexpr,  # that a program reads at a time: some terms of its rows and BD columns
     QUERY_ROWS: tl.constexpr,
     KEY_ROWS: tl.constexpr,
     BD: tl.constexpr,
 ) -> None:
     """The first programs sum the queries' parts, and the others the keys'."""
-    job, sizes = tl.program_id(0), (batch, heads, padded(channels))
+    job, width = tl.program_id(0), padded(channels)
     if job < query_programs:
-        where = query_head, query_row, queries, query_terms
-        _sum(query_parts, query_grad, None, job, *where, *sizes, D, SHARED_QUERY, QUERY_ROWS, BD)
+        _sum(
+            query_parts, query_grad, None, job, query_head_stride, query_row_stride, queries,
+            query_terms, batch, heads, width, D, SHARED_QUERY, ELEMENTS, QUERY_ROWS, BD,
+        )  # fmt: skip
     else:
-        job, where = job - query_programs, (key_head, key_row, keys, key_terms)
-        _sum(key_parts, key_grad, summary, job, *where, *sizes, D, SHARED_KEY, KEY_ROWS, BD)
+        _sum(
+            key_parts, key_grad, summary, job - query_programs, key_head_stride, key_row_stride,
+            keys, key_terms, batch, heads, width, D, SHARED_KEY, ELEMENTS, KEY_ROWS, BD,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -99,21 +102,17 @@ def _sum(
     width: tl.tensor,
     D: tl.constexpr,
     SHARED: tl.constexpr,
+    ELEMENTS: tl.constexpr,
     ROWS: tl.constexpr,
     BD: tl.constexpr,
 ) -> None:
-    """ROWS rows of one head. With a `summary`, only live keys have parts, and the rest get 0.
-
-    Each sample is one more term of a shared tensor's gradient.
-    """
+    """ROWS rows of one head. With a `summary`, only live keys have parts, and the rest get 0."""
     TERMS: tl.constexpr = ELEMENTS // (ROWS * BD)
     rest, head_tile = unravel(job, (D + BD - 1) // BD)
     head, row_tile = unravel(rest, tl.cdiv(length, ROWS))
     b, h = unravel(head, heads)
-    row, d = (
-        row_tile * ROWS + tl.arange(0, ROWS)[:, None],
-        head_tile * BD + tl.arange(0, BD)[None, :],
-    )
+    row = row_tile * ROWS + tl.arange(0, ROWS)[:, None]
+    d = head_tile * BD + tl.arange(0, BD)[None, :]
     term_stride = length.to(tl.int64) * heads * (1 if SHARED else batch)
     at = (rows_at(parts, head.to(tl.int64) * length + row, 1, D) + d)[None, :, :]
     total = tl.zeros([TERMS, ROWS, BD], tl.float32)
@@ -123,6 +122,7 @@ def _sum(
         if summary is not None:
             biases, _, _, _ = summary_of(summary, term % batch if SHARED else b, length, width)
             wanted &= tl.load(biases + row[None, :, :], wanted, -1.0) == 0
-        total += tl.load(rows_at(at, term, term_stride, D), wanted & (d < D)[None, :, :], 0.0)
+        found = tl.load(rows_at(at, term, term_stride, D), wanted & (d < D)[None, :, :], 0.0)
+        total += found.to(tl.float32)
     start = grad + (b.to(tl.int64) * heads * length + h.to(tl.int64) * head_stride) * D
     store(rows_at(start, row, row_stride, D) + d, tl.sum(total, 0), (row < length) & (d < D))

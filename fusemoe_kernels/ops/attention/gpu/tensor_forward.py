@@ -1,4 +1,7 @@
-"""The forward pass on tensor cores: (P @ values) / (P @ mask), with one P for all channels."""
+"""The forward pass on tensor cores: (P @ values) / (P @ mask), with one P for all channels.
+
+The softmax is online, as in FlashAttention: both sums are rescaled when the row maximum rises.
+"""
 
 import triton
 import triton.language as tl
@@ -7,117 +10,123 @@ from fusemoe_kernels.ops.attention.gpu.buffers import (
     CHUNK,
     QUERY_GROUP,
     VARYING,
-    any_faint,
+    any_underflow,
     head_start,
     live_length,
+    load_planes,
     load_tile,
+    maxima_of,
     output_rows,
     padded,
-    peaks_of,
     rows_at,
     stats_rows,
     summary_of,
     unravel,
 )
-from fusemoe_kernels.ops.attention.gpu.pieces import (
-    LOG2_E,
-    as_rounded,
-    dot_heads,
-    load_pieces,
-    score_factor,
-)
-from fusemoe_kernels.runtime.triton_math import reciprocal, store
+from fusemoe_kernels.ops.attention.gpu.scores import LOG2_E, LOWEST, dot_heads, score_factor
+from fusemoe_kernels.runtime.triton_math import narrow, reciprocal, store
 from fusemoe_kernels.runtime.triton_products import add_product, split
 
-FAINTEST = tl.constexpr(2.0**-80)  # the least sum of shared weights that keeps its digits
-LOWEST = tl.constexpr(-3.4e38)  # a peak before any score; -inf would give -inf - -inf
+LEAST_DENOMINATOR = tl.constexpr(2.0**-80)  # a channel with a smaller one underflows
 
 
 @triton.jit(do_not_specialize=VARYING)
 def tensor_forward_kernel(
-    out: tl.tensor,  # [B, Lq, H, C]
-    packed: tl.tensor,
-    summary: tl.tensor,
     query: tl.tensor,  # [B or 1, H, Lq, D]
     key: tl.tensor,  # [B or 1, H, Lk, D]
-    stats: tl.tensor,
-    peaks: tl.tensor,
-    query_batch: tl.tensor,
-    query_head: tl.tensor,
-    query_row: tl.tensor,
-    key_batch: tl.tensor,
-    key_head: tl.tensor,
-    key_row: tl.tensor,
+    packed: tl.tensor,  # [B, Lk, planes * CP]
+    summary: tl.tensor,  # [B, ...]
+    out: tl.tensor,  # [B, Lq, H, C]
+    stats: tl.tensor,  # [B, H, Lq, CP + (CP or 16)]
+    maxima: tl.tensor,  # [B, H, ...]
+    query_batch_stride: tl.tensor,
+    query_head_stride: tl.tensor,
+    query_row_stride: tl.tensor,
+    key_batch_stride: tl.tensor,
+    key_head_stride: tl.tensor,
+    key_row_stride: tl.tensor,
     heads: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     channels: tl.tensor,
     scale: tl.tensor,
     D: tl.constexpr,
-    UNIT: tl.constexpr,
+    UNIT: tl.constexpr,  # of the strides
     PIECES: tl.constexpr,
-    BD: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,  # whether each channel has its own mask, and so its own denominator
+    BQ: tl.constexpr,  # a multiple of QUERY_GROUP
     BK: tl.constexpr,
     BC: tl.constexpr,
-    PER_CHANNEL: tl.constexpr,
+    BD: tl.constexpr,
 ) -> None:
-    """One program takes a group of one head's queries, and a tile of channels."""
+    """One program takes BQ of one head's queries, and BC channels."""
     width = padded(channels)
     rest, channel_tile = unravel(tl.program_id(0), tl.cdiv(channels, BC))
-    head, group = unravel(rest, tl.cdiv(queries, QUERY_GROUP))
+    head, query_tile = unravel(rest, tl.cdiv(queries, BQ))
     b, h = unravel(head, heads)
-    i, d = group * QUERY_GROUP + tl.arange(0, QUERY_GROUP), tl.arange(0, BD)
-    c, asked = channel_tile * BC + tl.arange(0, BC), i < queries
+    i, d = query_tile * BQ + tl.arange(0, BQ), tl.arange(0, BD)
+    c, valid = channel_tile * BC + tl.arange(0, BC), i < queries
+    query = head_start(query, b, h, query_batch_stride, query_head_stride, UNIT)
+    q_rows = rows_at(query, i, query_row_stride, UNIT)
+    q = load_tile(q_rows, valid, d, D)
     biases, ends, channel_bits, _ = summary_of(summary, b, keys, width)
     length = live_length(ends, keys)
-    q_rows = rows_at(head_start(query, b, h, query_batch, query_head, UNIT), i, query_row, UNIT)
-    q = score_factor(load_tile(q_rows, asked, d, D), PIECES)
-    key = head_start(key, b, h, key_batch, key_head, UNIT)
-    packed_row = (PIECES + PER_CHANNEL) * width
-    packed += b.to(tl.int64) * keys * packed_row
+    q = score_factor(q, PIECES)
+    key = head_start(key, b, h, key_batch_stride, key_head_stride, UNIT)
+    packed_stride = (PIECES + PER_CHANNEL) * width
+    packed += b.to(tl.int64) * keys * packed_stride
 
-    peak = tl.full([QUERY_GROUP], LOWEST, tl.float32)
-    top = tl.zeros([QUERY_GROUP, BC], tl.float32)
-    bottom = tl.zeros([QUERY_GROUP, BC if PER_CHANNEL else 1], tl.float32)
+    row_max = tl.full([BQ], LOWEST, tl.float32)
+    numerator = tl.zeros([BQ, BC], tl.float32)
+    denominator = tl.zeros([BQ, BC if PER_CHANNEL else 1], tl.float32)
     for first in range(0, length, BK):
+        # No load depends on another, so Triton can fetch the next tiles during the products.
         j = first + tl.arange(0, BK)
-        bias = tl.load(biases + j)
-        live, k_rows = bias == 0, rows_at(key, j, key_row, UNIT)
-        k = score_factor(load_tile(k_rows, live, d, D), PIECES)  # other keys may hold NaN
-        scores = dot_heads(q, q_rows, asked, k, k_rows, live, D)
-        scores = tl.fma(scores, scale * LOG2_E, bias[None, :])
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)[:, None]
-        peak, p, rows = higher, split(weights, PIECES), rows_at(packed, j, packed_row, 1)
-        top = add_product(p, load_pieces(rows, live, c, width, PIECES), top * decay)
+        inside, k_rows = j < length, rows_at(key, j, key_row_stride, UNIT)
+        live = tl.load(biases + j, j < padded(length), -1.0) == 0
+        k = score_factor(load_tile(k_rows, inside, d, D), PIECES)
+        scores = dot_heads(q, q_rows, valid, k, k_rows, inside, D)
+        scores = tl.where(live[None, :], scores * (scale * LOG2_E), -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)[:, None]
+        row_max, p, rows = new_max, split(weights, PIECES), rows_at(packed, j, packed_stride, 1)
+        numerator = add_product(p, load_planes(rows, inside, c, width, PIECES), numerator * rescale)
         if PER_CHANNEL:
-            seen = load_pieces(rows + PIECES * width, live, c, width, 1)
-            bottom = add_product(p, seen, bottom * decay)
+            seen = load_planes(rows + PIECES * width, inside, c, width, 1)
+            denominator = add_product(p, seen, denominator * rescale)
         else:
-            bottom = bottom * decay + tl.sum(as_rounded(weights, PIECES), 1)[:, None]
+            denominator = denominator * rescale + tl.sum(as_rounded(weights, PIECES), 1)[:, None]
 
     # A NaN in another channel's key fails this test too, and so is kept out of this channel.
-    sound = bottom >= FAINTEST if PER_CHANNEL else bottom != 0
-    inverse = tl.where(sound, reciprocal(bottom), 0.0)
-    average = tl.where(sound, top * inverse, 0.0)
+    usable = denominator >= LEAST_DENOMINATOR if PER_CHANNEL else denominator != 0
+    inverse = tl.where(usable, reciprocal(denominator), 0.0)
+    average = tl.where(usable, numerator * inverse, 0.0)
     to = output_rows(out, b, h, i, heads, queries, channels)[:, None] + c[None, :]
-    store(to, average, asked[:, None] & (c < channels)[None, :])
+    store(to, average, valid[:, None] & (c < channels)[None, :])
 
     own_stats = stats_rows(stats, head, i, queries, width, PER_CHANNEL)[:, None]
-    whole = asked[:, None] & (c < width)[None, :]
+    whole = valid[:, None] & (c < width)[None, :]
     store(own_stats + c[None, :], average, whole)
-    shared_peaks, faint_flags, _ = peaks_of(peaks, head, queries, width, PER_CHANNEL)
+    row_maxima, underflow_flags, _ = maxima_of(maxima, head, queries, width, PER_CHANNEL)
     if channel_tile == 0:
-        tl.store(shared_peaks + i, peak, i < padded(queries))
+        tl.store(row_maxima + i, row_max, i < padded(queries))
     if PER_CHANNEL:
         store(own_stats + width + c[None, :], inverse, whole)
-        faint = tl.where(
-            tl.min(inverse, 0) == 0, _ever_observed(channel_bits, length, c, width), 0.0
-        )
-        tl.store(faint_flags + group.to(tl.int64) * width + c, faint, c < width)
-        tl.store(any_faint(ends, keys) + 0 * c, 1, faint != 0)
+        nonempty = _ever_observed(channel_bits, length, c, width)
+        underflows = tl.where(tl.min(inverse, 0) == 0, nonempty, 0.0)
+        for own_group in tl.static_range(BQ // QUERY_GROUP):
+            group = query_tile * (BQ // QUERY_GROUP) + own_group
+            flags = rows_at(underflow_flags, group, width, 1) + c
+            tl.store(flags, underflows, (c < width) & (group * QUERY_GROUP < queries))
+        tl.store(any_underflow(ends, keys) + 0 * c, 1, underflows != 0)
     elif channel_tile == 0:
-        store(own_stats + width, inverse, asked[:, None])
+        store(own_stats + width, inverse, valid[:, None])
+
+
+@triton.jit
+def as_rounded(x: tl.tensor, PIECES: tl.constexpr) -> tl.tensor:
+    """x as a product sees it. Only a single piece rounds off enough to matter."""
+    return narrow(x, tl.bfloat16).to(tl.float32) if PIECES == 1 else x
 
 
 @triton.jit
@@ -125,7 +134,7 @@ def _ever_observed(
     channel_bits: tl.tensor, length: tl.tensor, c: tl.tensor, width: tl.tensor
 ) -> tl.tensor:
     """1 for the channels that some key observes, and 0 for the empty ones."""
-    AT_ONCE: tl.constexpr = 256 // c.shape[0]
+    AT_ONCE: tl.constexpr = 512 // c.shape[0]
     chunks, found = tl.cdiv(length, CHUNK), tl.zeros([AT_ONCE, c.shape[0]], tl.int64)
     for first in tl.range(0, chunks, AT_ONCE, num_stages=1):
         chunk = first + tl.arange(0, AT_ONCE)

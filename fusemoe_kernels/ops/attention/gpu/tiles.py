@@ -16,7 +16,7 @@ class Tile(NamedTuple):
     channels: int
     warps: int = 4
     stages: int = 1
-    walkers: int = 1  # rows for each key, in the cell kernel's backward
+    rows_per_key: int = 1  # in the cell kernel's backward
 
 
 class Tiles(NamedTuple):
@@ -29,7 +29,7 @@ class Tiles(NamedTuple):
 
 
 # For the cell kernel's forward in a small call. With 4 queries in each warp, a step is shorter.
-FEW_WALKS = Tile(16, CHUNK, 32, warps=4)
+SMALL_CELL_FORWARD = Tile(16, CHUNK, 32, warps=4)
 
 
 def length_class(keys: int) -> str:
@@ -74,7 +74,7 @@ def choose_tiles(
     if not dropout:
         cell_backward = Tile(16, 64 if warps == 1 else 32, tile_channels, max(warps, 2))
     elif length == "short":
-        cell_backward = Tile(16 * warps, 8, CHUNK, warps, walkers=4)
+        cell_backward = Tile(16 * warps, 8, CHUNK, warps, rows_per_key=4)
     else:
         cell_backward = Tile(16 * warps, 32, 2 * CHUNK, warps)
 

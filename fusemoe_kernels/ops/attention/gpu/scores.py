@@ -1,34 +1,13 @@
-"""Attention's factors as tuples of bfloat16 pieces, which runtime/triton_products.py multiplies.
-
-Unlike float16, the pieces have the range that faint weights need. A factor that bfloat16 holds
-exactly, such as a mask, stays one piece.
-"""
+"""Scores, query . key, which all four kernels must find to the same bits."""
 
 import triton
 import triton.language as tl
 
 from fusemoe_kernels.ops.attention.gpu.buffers import load_tile
-from fusemoe_kernels.runtime.triton_math import narrow
 from fusemoe_kernels.runtime.triton_products import product, split, transposed
 
-LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def as_rounded(x: tl.tensor, PIECES: tl.constexpr) -> tl.tensor:
-    """x as a product sees it. Only a single piece rounds off enough to matter."""
-    return narrow(x, tl.bfloat16).to(tl.float32) if PIECES == 1 else x
-
-
-@triton.jit
-def load_pieces(
-    rows: tl.tensor, wanted: tl.tensor, columns: tl.tensor, width: tl.tensor, PIECES: tl.constexpr
-) -> tl.tuple:
-    """A tile whose pieces lie in planes of this width, side by side in each row."""
-    pieces = (load_tile(rows, wanted, columns, width),)
-    for i in tl.static_range(1, PIECES):
-        pieces += (load_tile(rows + i * width, wanted, columns, width),)  # type: ignore[assignment]
-    return pieces
+LOG2_E = tl.constexpr(1.4426950408889634)  # scores are kept as exponents of 2
+LOWEST = tl.constexpr(-3.4e38)  # a maximum before any score; -inf would give -inf - -inf
 
 
 @triton.jit
