@@ -111,6 +111,16 @@ def live_length(ends: tl.tensor, keys: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_biases(biases: tl.tensor, j: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Those of a tile of keys j that starts before `length`. A chunk's are always all there."""
+    if j.shape[0] <= CHUNK:
+        found = tl.load(biases + j)
+    else:
+        found = tl.load(biases + j, j < padded(length), -float("inf"))
+    return found
+
+
+@triton.jit
 def any_underflow(ends: tl.tensor, keys: tl.tensor) -> tl.tensor:
     """A pointer to the sample's one flag, which lets most programs of the cell kernels leave."""
     return ends + tl.cdiv(keys, CHUNK)

@@ -110,18 +110,24 @@ class _Call:
         }
 
     def launch(
-        self, kernel: triton.JITFunction, programs: int, warps: int = 4, stages: int = 1, **own: Any
+        self,
+        kernel: triton.JITFunction,
+        programs: int,
+        warps: int = 4,
+        stages: int = 1,
+        registers: int | None = None,
+        **own: Any,
     ) -> None:
         """Each of the kernel's parameters gets the argument of its name. `own` ones come first."""
         arguments = self.arguments | own
         in_order = [arguments[name] for name in kernel.arg_names]
-        launch(kernel, programs, *in_order, warps=warps, stages=stages)
+        launch(kernel, programs, *in_order, warps=warps, stages=stages, maxnreg=registers)
 
     def launch_tiled(
         self, kernel: triton.JITFunction, programs: int, tile: Tile, **own: Any
     ) -> None:
         sizes = {"BQ": tile.queries, "BK": tile.keys, "BC": tile.channels}
-        self.launch(kernel, programs, tile.warps, tile.stages, **sizes, **own)
+        self.launch(kernel, programs, tile.warps, tile.stages, tile.registers, **sizes, **own)
 
     def output_tiles(self, tile: Tile) -> int:
         """How many tiles of this size the output has."""

@@ -11,6 +11,7 @@ from fusemoe_kernels.ops.attention.gpu.buffers import (
     VARYING,
     head_start,
     live_length,
+    load_biases,
     load_planes,
     load_tile,
     maxima_of,
@@ -108,7 +109,7 @@ def tensor_backward_kernel(
             # No load depends on another, so Triton can fetch the next tiles during the products.
             j = first_key + tl.arange(0, BK)
             inside, k_rows = j < length, rows_at(key, j, key_row_stride, UNIT)
-            bias = tl.load(biases + j, j < padded(length), -float("inf"))
+            bias = load_biases(biases, j, length)
             live = bias == 0
             k = load_tile(k_rows, inside, d, D)
             k = tl.where(live[:, None], k, narrow(tl.zeros([1, 1], tl.float32), k.dtype))

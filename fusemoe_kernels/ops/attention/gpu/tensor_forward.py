@@ -13,6 +13,7 @@ from fusemoe_kernels.ops.attention.gpu.buffers import (
     any_underflow,
     head_start,
     live_length,
+    load_biases,
     load_planes,
     load_tile,
     maxima_of,
@@ -83,7 +84,7 @@ def tensor_forward_kernel(
         # No load depends on another, so Triton can fetch the next tiles during the products.
         j = first + tl.arange(0, BK)
         inside, k_rows = j < length, rows_at(key, j, key_row_stride, UNIT)
-        live = tl.load(biases + j, j < padded(length), -1.0) == 0
+        live = load_biases(biases, j, length) == 0
         k = score_factor(load_tile(k_rows, inside, d, D), PIECES)
         scores = dot_heads(q, q_rows, valid, k, k_rows, inside, D)
         scores = tl.where(live[None, :], scores * (scale * LOG2_E), -float("inf"))
@@ -112,13 +113,14 @@ def tensor_forward_kernel(
         tl.store(row_maxima + i, row_max, i < padded(queries))
     if PER_CHANNEL:
         store(own_stats + width + c[None, :], inverse, whole)
-        nonempty = _ever_observed(channel_bits, length, c, width)
-        underflows = tl.where(tl.min(inverse, 0) == 0, nonempty, 0.0)
+        underflows = ((tl.min(inverse, 0) == 0) & (c < channels)).to(tl.float32)
+        if tl.max(underflows) > 0:  # or is the channel just empty?
+            underflows *= _ever_observed(channel_bits, length, c, width)
+            tl.store(any_underflow(ends, keys) + 0 * c, 1, underflows != 0)
         for own_group in tl.static_range(BQ // QUERY_GROUP):
             group = query_tile * (BQ // QUERY_GROUP) + own_group
             flags = rows_at(underflow_flags, group, width, 1) + c
             tl.store(flags, underflows, (c < width) & (group * QUERY_GROUP < queries))
-        tl.store(any_underflow(ends, keys) + 0 * c, 1, underflows != 0)
     elif channel_tile == 0:
         store(own_stats + width, inverse, valid[:, None])
 
@@ -134,7 +136,7 @@ def _ever_observed(
     channel_bits: tl.tensor, length: tl.tensor, c: tl.tensor, width: tl.tensor
 ) -> tl.tensor:
     """1 for the channels that some key observes, and 0 for the empty ones."""
-    AT_ONCE: tl.constexpr = 512 // c.shape[0]
+    AT_ONCE: tl.constexpr = 256 // c.shape[0]
     chunks, found = tl.cdiv(length, CHUNK), tl.zeros([AT_ONCE, c.shape[0]], tl.int64)
     for first in tl.range(0, chunks, AT_ONCE, num_stages=1):
         chunk = first + tl.arange(0, AT_ONCE)

@@ -16,6 +16,7 @@ class Tile(NamedTuple):
     channels: int
     warps: int = 4
     stages: int = 1
+    registers: int | None = None  # the most for each thread, so that more programs run at once
     rows_per_key: int = 1  # in the cell kernel's backward
 
 
