@@ -53,7 +53,7 @@ class Backward {
 
  private:
   // Where the gradient of one tile's scores goes.
-  struct Outlet {
+  struct GradTargets {
     Matrix keys, key_grads;  // [live, d]
     Matrix queries;          // [query_count, d]
     Matrix query_grads;      // [d, tile_width]
@@ -63,7 +63,7 @@ class Backward {
 
   void run_head(const Task& task, int64_t head) {
     const int64_t b = sample_.index, live = sample_.live.count, width = padded(p_.head_dim);
-    const Matrix keys = read_rows(p_.head_of(p_.key, b, head), sample_.live, keys_, p_.crew);
+    const Matrix keys = read_rows(p_.head_of(p_.key, b, head), sample_.live, keys_, p_.team);
     const Matrix key_grads{key_grads_.reserve(to_.key.needed ? live * width : 0), width};
     // A shared query's gradient is summed over the task's samples before it is written.
     const bool shared = to_.shared_query;
@@ -87,16 +87,16 @@ class Backward {
     const int64_t group = to_.shared_key ? task.samples.index : 0;
     const Tensor part = to_.key.part(group * to_.split.tile_parts + task.tiles.index);
     write_rows(key_grads, p_.scale, sample_.live, p_.head_of(part, b, head),
-               to_.shared_key && b > task.samples.first, p_.crew);
+               to_.shared_key && b > task.samples.first, p_.team);
   }
 
   // Carries the scores' gradient on to the queries and keys, in even blocks of the live keys.
-  // score_grads(a block's slots, the member of the crew) forms it.
+  // score_grads(a block's slots, the member of the team) forms it.
   template <class ScoreGrads>
-  void propagate(int64_t blocks, const Outlet& to, ScoreGrads&& score_grads) {
+  void propagate(int64_t blocks, const GradTargets& to, ScoreGrads&& score_grads) {
     const Total total{to.query_grads, to_.query.needed ? p_.head_dim : 0, Tile::kWidth,
                       to.adds_to_queries};
-    p_.crew.sum(sample_.live.count, blocks, total, group_sums_,
+    p_.team.sum(sample_.live.count, blocks, total, group_sums_,
                 [&](const Range& slots, int64_t member, Matrix query_grads, bool adds) {
                   const Matrix grads = Tile::matrix(score_grads(slots, member));
                   if (to_.query.needed)
@@ -108,16 +108,16 @@ class Backward {
                 });
   }
 
-  void differentiate(const Slice& grad, const Outlet& outlet) {
+  void differentiate(const Slice& grad, const GradTargets& targets) {
     if (sample_.form == Form::kDense)
-      through_dense(grad, outlet);
+      through_dense(grad, targets);
     else if (sample_.form == Form::kProducts &&
              masked_.average(Tile::matrix(tile_.weights()), grad.rows))
-      through_products(grad, outlet);
+      through_products(grad, targets);
     else if (p_.dropout.active)
-      through_cells<true>(grad, outlet);
+      through_cells<true>(grad, targets);
     else
-      through_cells<false>(grad, outlet);
+      through_cells<false>(grad, targets);
   }
 
   // [C, tile_width]
@@ -127,31 +127,31 @@ class Backward {
     return grads;
   }
 
-  void through_products(const Slice& grad, const Outlet& outlet) {
+  void through_products(const Slice& grad, const GradTargets& targets) {
     Row* const weights = tile_.weights();
     Row* const grads = Tile::rows(score_grads_, sample_.live.count);
     masked_.differentiate(grad, Tile::matrix(weights), Tile::matrix(grads),
                           to_.value.needed ? value_grads() : Matrix{});
-    through_exponential(grads, Row{}, outlet);
+    through_exponential(grads, Row{}, targets);
   }
 
   // The scores' gradient is weight * (the weight's gradient - `average`).
-  void through_exponential(Row* grads, const Row& average, const Outlet& outlet) {
+  void through_exponential(Row* grads, const Row& average, const GradTargets& targets) {
     const Row* const weights = tile_.weights();
-    propagate(ceil_div(sample_.live.count, kSumBlock), outlet, [&](const Range slots, int64_t) {
+    propagate(ceil_div(sample_.live.count, kSumBlock), targets, [&](const Range slots, int64_t) {
       for (int64_t i = slots.first; i < slots.end; ++i)
         FK_EACH_VECTOR(v) grads[i][v] = weights[i][v] * (grads[i][v] - average[v]);
       return grads + slots.first;
     });
   }
 
-  void through_dense(const Slice& grad, const Outlet& outlet) {
+  void through_dense(const Slice& grad, const GradTargets& targets) {
     const int64_t live = sample_.live.count;
     Row *const weights = tile_.softmax(), *const grads = Tile::rows(score_grads_, live);
     const Matrix values = sample_.all_values(), columns = Tile::matrix(transposed(grad));
     const Matrix rows = to_.value.needed ? read_rows(grad, {grad.rows}, rows_) : Matrix{};
     const Matrix sums = to_.value.needed ? value_grads() : Matrix{};
-    p_.crew.share(live, [&](const Range own) {
+    p_.team.share(live, [&](const Range own) {
       if (to_.value.needed)
         multiply(own.count(), grad.rows, p_.channels, Tile::matrix(weights + own.first), rows,
                  sums.from_row(own.first), true);
@@ -160,11 +160,11 @@ class Backward {
     });
     Row average;
     tile_.sum_over_keys(average, [&](int64_t i, int v) { return weights[i][v] * grads[i][v]; });
-    through_exponential(grads, average, outlet);
+    through_exponential(grads, average, targets);
   }
 
   template <bool kDropout>
-  void through_cells(const Slice& grad, const Outlet& outlet) {
+  void through_cells(const Slice& grad, const GradTargets& targets) {
     softmax_.template average<kDropout>();
     const Cells& cells = softmax_.cells;
     Row* const grads = transposed(grad);
@@ -175,10 +175,10 @@ class Backward {
       if (sample_.has_means()) means_.differentiate(grads, has_cell_grads_);
       has_cell_grads_ = true;
     }
-    softmax_.divide_by_totals(grads);
+    softmax_.divide_by_denominators(grads);
     const int64_t longest = ceil_div(sample_.live.count, cells.blocks);
-    Row* const all = Tile::rows(score_grads_, p_.crew.size * longest);
-    propagate(cells.blocks, outlet, [&](const Range& slots, int64_t member) {
+    Row* const all = Tile::rows(score_grads_, p_.team.size * longest);
+    propagate(cells.blocks, targets, [&](const Range& slots, int64_t member) {
       Row* const score_grads = all + member * longest;
       softmax_.template differentiate<kDropout>(slots, grads, score_grads, cell_grads);
       return score_grads;
@@ -199,7 +199,7 @@ class Backward {
     const Slice to = Slice::of(part, sample_.index * part.stride[0], 1);
     if (has_cell_grads_) softmax_.cells.add_to(cell_grads_.data(), value_grads());
     if (sample_.has_means()) write_rows(means_.value_grads(rows_), 1, {p_.keys}, to);
-    write_rows(value_grads(), 1, sample_.live, to, sample_.has_means(), p_.crew);
+    write_rows(value_grads(), 1, sample_.live, to, sample_.has_means(), p_.team);
   }
 
   const Problem& p_;

@@ -20,26 +20,29 @@ class CellSoftmax {
   Row* average() {
     cells.list();
     Row* const averages = averages_ = Tile::rows(sum_memory_, 2 * p_.channels);
-    Row* const totals = totals_ = averages + p_.channels;
-    bool* const alone = alone_.reserve(p_.channels);
+    Row* const denominators = denominators_ = averages + p_.channels;
+    bool* const has_own_max = has_own_max_.reserve(p_.channels);
     sum_blocks(averages, 2 * p_.channels, [&](const Range& slots, Row* to, bool adds) {
       add_block<kDropout>(slots, to, to + p_.channels, adds);
     });
     for (int64_t c = 0; c < p_.channels; ++c) {
-      alone[c] = !sample_.is_empty(c) && is_faint(totals[c]);
-      if (alone[c]) {
-        const Sums sums = sum_alone<kDropout>(c);
-        FK_EACH_VECTOR(v) averages[c][v] = sums.top[v], totals[c][v] = sums.total[v];
+      has_own_max[c] = !sample_.is_empty(c) && underflows(denominators[c]);
+      if (has_own_max[c]) {
+        const Sums sums = sum_with_own_max<kDropout>(c);
+        FK_EACH_VECTOR(v) averages[c][v] = sums.numerator[v];
+        FK_EACH_VECTOR(v) denominators[c][v] = sums.denominator[v];
       }
-      FK_EACH_VECTOR(v) totals[c][v] = totals[c][v] == 0.f ? splat(1) : totals[c][v];
-      FK_EACH_VECTOR(v) averages[c][v] /= totals[c][v];
+      FK_EACH_VECTOR(v) {
+        denominators[c][v] = denominators[c][v] == 0.f ? splat(1) : denominators[c][v];
+        averages[c][v] /= denominators[c][v];
+      }
     }
     return averages;
   }
 
   // After average(), turns the output's gradient [C] into what differentiate() takes.
-  void divide_by_totals(Row* grads) const {
-    for (int64_t c = 0; c < p_.channels; ++c) FK_EACH_VECTOR(v) grads[c][v] /= totals_[c][v];
+  void divide_by_denominators(Row* grads) const {
+    for (int64_t c = 0; c < p_.channels; ++c) FK_EACH_VECTOR(v) grads[c][v] /= denominators_[c][v];
   }
 
   // Sets the gradient of one block's scores: over a key's cells, the sum of
@@ -56,64 +59,72 @@ class CellSoftmax {
 
  private:
   struct Sums {
-    Row top, total;
+    Row numerator, denominator;
   };
 
-  // The weights that all channels share, and those against one channel's own peak.
-  struct Shared {
+  // The weights that all channels share, and those against one channel's own maximum.
+  struct SharedWeights {
     const Row* weights;
     FK_INLINE Vec operator()(int64_t slot, int v) const { return weights[slot][v]; }
   };
-  struct Own {
+  struct OwnWeights {
     const Row* scores;
-    const Row& peak;
-    FK_INLINE Vec operator()(int64_t slot, int v) const { return exp(scores[slot][v] - peak[v]); }
+    const Row& highest;
+    FK_INLINE Vec operator()(int64_t slot, int v) const {
+      return exp(scores[slot][v] - highest[v]);
+    }
   };
 
-  Row& own_peak(int64_t c) { return Tile::rows(peak_memory_, p_.channels)[c]; }
-  Own own_weight(int64_t c) { return {tile_.scores(), own_peak(c)}; }
+  Row& channel_max(int64_t c) { return Tile::rows(channel_maxima_, p_.channels)[c]; }
+  OwnWeights own_weight(int64_t c) { return {tile_.scores(), channel_max(c)}; }
 
   // total [count] = the sum over the blocks of what body(slots, to, adds) writes or adds.
   template <class Body>
   void sum_blocks(Row* total, int64_t count, Body&& body) {
-    p_.crew.sum(sample_.live.count, cells.blocks, {Tile::matrix(total), count, Tile::kWidth},
+    p_.team.sum(sample_.live.count, cells.blocks, {Tile::matrix(total), count, Tile::kWidth},
                 group_sums_, [&](const Range& slots, int64_t, Matrix to, bool adds) {
                   body(slots, reinterpret_cast<Row*>(to.data), adds);
                 });
   }
 
   template <bool kDropout>
-  __attribute__((noinline)) void add_block(const Range slots, Row* tops, Row* totals, bool adds) {
-    const Shared weight{tile_.weights(slots.end)};
+  __attribute__((noinline)) void add_block(const Range slots, Row* numerators, Row* denominators,
+                                           bool adds) {
+    const SharedWeights weight{tile_.weights(slots.end)};
     for (int64_t c = 0; c < p_.channels; ++c) {
       Sums sums{};
-      if (adds) FK_EACH_VECTOR(v) sums.top[v] = tops[c][v], sums.total[v] = totals[c][v];
+      if (adds) {
+        FK_EACH_VECTOR(v) sums.numerator[v] = numerators[c][v];
+        FK_EACH_VECTOR(v) sums.denominator[v] = denominators[c][v];
+      }
       add_run<kDropout>(slots.index, c, weight, sums);
-      FK_EACH_VECTOR(v) tops[c][v] = sums.top[v], totals[c][v] = sums.total[v];
+      FK_EACH_VECTOR(v) numerators[c][v] = sums.numerator[v];
+      FK_EACH_VECTOR(v) denominators[c][v] = sums.denominator[v];
     }
   }
 
   // Calls body(channel, the weights that average() took for it).
   template <class Body>
   FK_INLINE void for_each_channel(Body&& body) {
-    const Shared shared{tile_.weights()};
-    for (int64_t c = 0; c < p_.channels; ++c) alone_[c] ? body(c, own_weight(c)) : body(c, shared);
+    const SharedWeights shared{tile_.weights()};
+    for (int64_t c = 0; c < p_.channels; ++c)
+      has_own_max_[c] ? body(c, own_weight(c)) : body(c, shared);
   }
 
-  static FK_INLINE bool is_faint(const Row& total) {
-    IntVec faint{};
-    FK_EACH_VECTOR(v) faint |= total[v] < kFaintest;
-    return any(faint);
+  static FK_INLINE bool underflows(const Row& denominator) {
+    IntVec too_small{};
+    FK_EACH_VECTOR(v) too_small |= denominator[v] < kLeastDenominator;
+    return any(too_small);
   }
 
   template <bool kDropout>
-  __attribute__((noinline)) Sums sum_alone(int64_t c) {
-    const Own weight = own_weight(c);
-    Row& peak = own_peak(c);
-    FK_EACH_VECTOR(v) peak[v] = splat(-kInfinity);
+  __attribute__((noinline)) Sums sum_with_own_max(int64_t c) {
+    const OwnWeights weight = own_weight(c);
+    Row& highest = channel_max(c);
+    FK_EACH_VECTOR(v) highest[v] = splat(-kInfinity);
     for (int64_t block = 0; block < cells.blocks; ++block)
       for (auto [i, end] = cells.run(block, c); i < end; ++i)
-        FK_EACH_VECTOR(v) peak[v] = max(weight.scores[cells.slots[i]][v], peak[v]);
+        FK_EACH_VECTOR(v) highest[v] = max(weight.scores[cells.slots[i]][v], highest[v]);
     Sums sums{};
     for (int64_t block = 0; block < cells.blocks; ++block)
       add_run<kDropout>(block, c, weight, sums);
@@ -131,12 +142,13 @@ class CellSoftmax {
         const int64_t slot = slots[i];
         const uint32_t key = kDropout ? tile_.dropout_key(sample_.live[slot], c) : 0;
         FK_EACH_VECTOR(v) {
-          const Vec own = weight(slot, v), top = part.top[v] + own * values[i];
-          part.top[v] = kept<kDropout>(key, v) ? top : part.top[v];
-          part.total[v] += own;
+          const Vec own = weight(slot, v), numerator = part.numerator[v] + own * values[i];
+          part.numerator[v] = kept<kDropout>(key, v) ? numerator : part.numerator[v];
+          part.denominator[v] += own;
         }
       }
-      FK_EACH_VECTOR(v) sums.top[v] += part.top[v], sums.total[v] += part.total[v];
+      FK_EACH_VECTOR(v) sums.numerator[v] += part.numerator[v];
+      FK_EACH_VECTOR(v) sums.denominator[v] += part.denominator[v];
     }
   }
 
@@ -156,8 +168,7 @@ class CellSoftmax {
       FK_EACH_VECTOR(v) {
         const IntVec stays = kept<kDropout>(key, v);
         const Vec share = weight(slot, v) * grad[v];
-        score_grads[slot - block.first][v] +=
-            share * ((stays ? value : Vec{}) - average[v]);
+        score_grads[slot - block.first][v] += share * ((stays ? value : Vec{}) - average[v]);
         value_grad += stays ? share : Vec{};
       }
       if (cell_grads) cell_grads[i] += reduce_sum(value_grad);
@@ -172,10 +183,10 @@ class CellSoftmax {
   const Problem& p_;
   const Sample& sample_;
   Tile& tile_;
-  Row *averages_ = nullptr, *totals_ = nullptr;  // [C]
-  Scratch<Vec> sum_memory_, peak_memory_;
+  Row *averages_ = nullptr, *denominators_ = nullptr;  // [C]
+  Scratch<Vec> sum_memory_, channel_maxima_;
   Scratch<float> group_sums_;
-  Scratch<bool> alone_;  // whether the shared weights had all but vanished for a channel
+  Scratch<bool> has_own_max_;  // [C]: whether the channel underflowed
 };
 
 }  // namespace fk::FK_ISA::attention

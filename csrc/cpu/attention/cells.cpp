@@ -5,7 +5,8 @@
 namespace fk::FK_ISA::attention {
 namespace {
 
-// The bits that stand for no observation. They are a NaN's, and a real one is given others.
+// These bits, which are a NaN's, mark a cell that is not observed. An observed value with the very
+// same bits is changed into another NaN.
 constexpr uint32_t kHole = ~0u;
 
 // Appends the lanes that are no hole, and their slots. It may write a whole vector of each.
@@ -44,9 +45,9 @@ void Cells::list() {
   values.reserve(room());
   slots.reserve(room());
   const int64_t stride = padded(ceil_div(live, blocks)) + kLanes;
-  float* const strips = strips_.reserve(p_.crew.size * kLanes * stride);
+  float* const strips = strips_.reserve(p_.team.size * kLanes * stride);
   sample_.centres();  // before the rows below are read, since it reads others
-  p_.crew.share(blocks, [&](const Range& own) {
+  p_.team.share(blocks, [&](const Range& own) {
     list_blocks(own, {strips + own.index * kLanes * stride, stride});
   });
 }

@@ -11,7 +11,7 @@ class Cells {
  public:
   Cells(const Problem& problem, Sample& sample) : p_(problem), sample_(sample) {}
 
-  // Does nothing if they are those of the sample already.
+  // Fills `slots` and `values` for the current sample, unless that has been done.
   void list();
 
   Range slots_of(int64_t block) const { return {sample_.live.count, blocks, block}; }
@@ -24,15 +24,16 @@ class Cells {
     return {start[0], start[1]};
   }
 
-  // Above the place of any cell. After each member of the crew's cells comes a vector's gap.
-  int64_t room() const { return sample_.observed + p_.crew.size * kLanes; }
+  // The size of an array with a number for each cell. Each member of the team lists its cells with
+  // whole-vector stores, so a vector's gap follows its share.
+  int64_t room() const { return sample_.observed + p_.team.size * kLanes; }
 
   // Adds a number for each cell to its place in `to` [live, C].
   void add_to(const float* by_cell, Matrix to) const;
 
   int64_t blocks = 0;
-  Scratch<int32_t> slots;  // of each cell's key
-  Scratch<float> values;   // less the channel's centre
+  Scratch<int32_t> slots;  // [cells]: cell -> its key's slot
+  Scratch<float> values;   // [cells]: cell -> its value, less the channel's centre
 
  private:
   void list_blocks(const Range& own, Matrix strip);
@@ -41,7 +42,7 @@ class Cells {
   const Problem& p_;
   Sample& sample_;
   int64_t listed_ = -1;
-  Scratch<int64_t> starts_;  // [blocks, C + 1]
+  Scratch<int64_t> starts_;  // [blocks, C + 1]: (block, channel) -> its run's first cell
   Scratch<float> strips_;
 };
 

@@ -25,8 +25,8 @@ FK_INLINE Vec sine(Vec x, int quarter_turns) {
   return (Vec)((UintVec)((quadrant & 1u) != 0u ? even : odd * r) ^ ((quadrant & 2u) << 30));
 }
 
-struct Waves {
-  Waves(In frequencies, In phases)
+struct TimeFeatures {
+  TimeFeatures(In frequencies, In phases)
       : frequencies(frequencies.as<float>()), phases(phases.as<float>()), count(phases.size[0]) {}
 
   FK_INLINE Vec angles(float time, int64_t first, int64_t n) const {
@@ -100,7 +100,7 @@ void count_observations(const uint8_t* mask, const bool* live, int64_t keys, int
 
 void embed_series(In times, In query_times, In frequencies, In phases, In, In mask, bool,
                   Out key_features, Out query_features, Out count_features, Out live) {
-  const Waves waves(frequencies, phases);
+  const TimeFeatures features(frequencies, phases);
   const int64_t keys = times.size[1], width = mask.size[2], channels = count_features.size[2] / 2;
   with_float_type(key_features.dtype, [&](auto type) {
     using T = decltype(type);
@@ -111,15 +111,15 @@ void embed_series(In times, In query_times, In frequencies, In phases, In, In ma
       count_observations(seen, alive, keys, width, channels,
                          count_features.as<T>() + b * 2 * channels);
     });
-    waves.embed(times, live.as<bool>(), key_features.as<T>());
-    waves.embed(query_times, nullptr, query_features.as<T>());
+    features.embed(times, live.as<bool>(), key_features.as<T>());
+    features.embed(query_times, nullptr, query_features.as<T>());
   });
 }
 
 void embed_series_backward(In key_grad, In query_grad, In times, In query_times, In frequencies,
-                           In phases, In live, Out waves_grad) {
-  const Waves waves(frequencies, phases);
-  const int64_t key_runs = ceil_div(times.numel(), kSumBlock), width = 2 * waves.count;
+                           In phases, In live, Out parameter_grads) {
+  const TimeFeatures features(frequencies, phases);
+  const int64_t key_runs = ceil_div(times.numel(), kSumBlock), width = 2 * features.count;
   const int64_t runs = key_runs + ceil_div(query_times.numel(), kSumBlock);
   const Buffer<float> parts(runs * width);
   with_float_type(key_grad.dtype, [&](auto type) {
@@ -127,16 +127,17 @@ void embed_series_backward(In key_grad, In query_grad, In times, In query_times,
       const bool of_keys = run < key_runs;
       In steps = of_keys ? times : query_times, grad = of_keys ? key_grad : query_grad;
       const int64_t first = (of_keys ? run : run - key_runs) * kSumBlock;
-      waves.differentiate(steps.as<float>() + first, of_keys ? live.as<bool>() + first : nullptr,
-                          std::min(kSumBlock, steps.numel() - first),
-                          grad.as<decltype(type)>() + first * waves.count, &parts[run * width]);
+      features.differentiate(steps.as<float>() + first, of_keys ? live.as<bool>() + first : nullptr,
+                             std::min(kSumBlock, steps.numel() - first),
+                             grad.as<decltype(type)>() + first * features.count,
+                             &parts[run * width]);
     });
   });
   const Buffer<double> totals(width);
   std::fill_n(totals.data(), width, 0.);
   for (int64_t run = 0; run < runs; ++run)
     for (int64_t i = 0; i < width; ++i) totals[i] += parts[run * width + i];
-  std::copy_n(totals.data(), width, waves_grad.as<float>());
+  std::copy_n(totals.data(), width, parameter_grads.as<float>());
 }
 
 }  // namespace fk::FK_ISA

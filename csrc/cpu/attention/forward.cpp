@@ -19,7 +19,7 @@ class Forward {
     for (int64_t b = task.samples.first; b < task.samples.end; ++b) {
       sample_.move_to(b);
       for (int64_t head = task.heads.first; head < task.heads.end; ++head) {
-        const Matrix keys = read_rows(p_.head_of(p_.key, b, head), sample_.live, keys_, p_.crew);
+        const Matrix keys = read_rows(p_.head_of(p_.key, b, head), sample_.live, keys_, p_.team);
         for (int64_t tile = task.tiles.first; tile < task.tiles.end; ++tile) {
           tile_.score(keys, queries_.get(b, head, tile), head, tile);
           const Slice to = p_.output_tile(out_, b, head, tile);
@@ -45,7 +45,7 @@ class Forward {
                                    : Matrix{results_.reserve(to.rows * width), width};
     const int64_t live = sample_.live.count;
     const Matrix weights = Tile::matrix(tile_.softmax()), values = sample_.all_values();
-    p_.crew.sum(live, ceil_div(live, kSumBlock), {result, to.rows, to.columns}, group_sums_,
+    p_.team.sum(live, ceil_div(live, kSumBlock), {result, to.rows, to.columns}, group_sums_,
                 [&](const Range& slots, int64_t, Matrix sum, bool adds) {
                   multiply(to.rows, slots.count(), to.columns,
                            weights.from_row(slots.first).transposed(), values.from_row(slots.first),

@@ -19,25 +19,25 @@ Matrix MaskedProducts::read_block(const Range& slots, int64_t member) {
 
 bool MaskedProducts::average(Matrix weights, int64_t queries) {
   const Matrix sums{sums_.reserve(queries * stride_), stride_};
-  block_memory_.reserve(p_.crew.size * block_keys_ * stride_);
-  sample_.centres();  // before the crew reads them
-  p_.crew.sum(sample_.live.count, blocks(), {sums, queries, 2 * width_}, group_sums_,
+  block_memory_.reserve(p_.team.size * block_keys_ * stride_);
+  sample_.centres();  // before the team reads them
+  p_.team.sum(sample_.live.count, blocks(), {sums, queries, 2 * width_}, group_sums_,
               [&](const Range& slots, int64_t member, Matrix to, bool adds) {
                 multiply(queries, slots.count(), 2 * width_,
                          weights.from_row(slots.first).transposed(), read_block(slots, member), to,
                          adds);
               });
-  IntVec faint{};
+  IntVec underflows{};
   for (int64_t i = 0; i < queries; ++i)
     for (int64_t c = 0; c < width_; c += kLanes) {
-      float *const top = sums.row(i) + c, *const bottom = top + width_;
+      float *const numerator = sums.row(i) + c, *const denominator = numerator + width_;
       const IntVec observed = sample_.ever_seen(c);
-      faint |= observed & ~(load(bottom) >= kFaintest);
-      const Vec inverse = observed ? 1.f / load(bottom) : Vec{};
-      store(top, observed ? load(top) * inverse : Vec{});
-      store(bottom, inverse);
+      underflows |= observed & ~(load(denominator) >= kLeastDenominator);
+      const Vec inverse = observed ? 1.f / load(denominator) : Vec{};
+      store(numerator, observed ? load(numerator) * inverse : Vec{});
+      store(denominator, inverse);
     }
-  return !any(faint);
+  return !any(underflows);
 }
 
 void MaskedProducts::write(const Slice& to) {
@@ -55,15 +55,15 @@ void MaskedProducts::differentiate(const Slice& grad, Matrix weights, Matrix wei
   const Matrix sums{sums_.data(), stride_}, grads = read_rows(grad, {grad.rows}, rows_);
   for (int64_t i = 0; i < grad.rows; ++i)
     for (int64_t c = 0; c < width_; c += kLanes) {
-      float *const top = sums.row(i) + c, *const bottom = top + width_;
-      const Vec top_grad = load(grads.row(i) + c) * load(bottom);
-      store(bottom, -top_grad * load(top));
-      store(top, top_grad);
+      float *const numerator = sums.row(i) + c, *const denominator = numerator + width_;
+      const Vec numerator_grad = load(grads.row(i) + c) * load(denominator);
+      store(denominator, -numerator_grad * load(numerator));
+      store(numerator, numerator_grad);
     }
   const Matrix transposed{transposed_.reserve(2 * width_ * p_.tile_width), p_.tile_width};
   read_transposed({sums.data, DType::kFloat32, grad.rows, 2 * width_, stride_, 1}, 1, transposed);
 
-  p_.crew.share(blocks(), [&](const Range own) {
+  p_.team.share(blocks(), [&](const Range own) {
     for (int64_t b = own.first; b < own.end; ++b) {
       const Range slots(sample_.live.count, blocks(), b);
       const int64_t first = slots.first, count = slots.count();

@@ -12,7 +12,7 @@ class MaskedProducts {
   MaskedProducts(const Problem& problem, Sample& sample) : p_(problem), sample_(sample) {}
 
   // Forms the sums for a tile's `weights` [live, tile_width]. Returns false if the cells must be
-  // visited instead, because a channel needs a peak of its own.
+  // visited instead, because a channel underflows.
   bool average(Matrix weights, int64_t queries);
 
   // One of these follows a successful average().
@@ -30,8 +30,8 @@ class MaskedProducts {
   const int64_t stride_ = 2 * width_ + kLanes;  // a power of two would crowd the cache's sets
   const int64_t block_keys_ = std::clamp<int64_t>((1 << 15) / stride_, 32, kSumBlock);
   Scratch<float> rows_, transposed_, group_sums_;
-  Scratch<float> block_memory_;  // one for each member of the crew
-  Scratch<float> sums_;  // [queries, stride_]: each channel's average, then 1 / its sum of weights
+  Scratch<float> block_memory_;  // one for each member of the team
+  Scratch<float> sums_;  // [queries, stride_]: each channel's average, then 1 / its denominator
 };
 
 }  // namespace fk::FK_ISA::attention

@@ -1,4 +1,16 @@
 // One attention call: its sizes, and how its queries are cut into tiles and its work into tasks.
+//
+// The words of this folder:
+//   cell         one key in one channel. The mask says which cells are observed.
+//   live         a key that some channel observes. An empty channel is observed by no key.
+//   slot         a live key's place among the live keys: Sample::live maps slots to keys.
+//   tile         up to 4 vectors of one head's queries. Its weights are [slots, tile_width].
+//   row maximum  a query's highest score. A weight is exp(score - row maximum).
+//   numerator    a channel's sum of weight * value, over its observed cells.
+//   denominator  its sum of weights. The output is their ratio, the channel's average.
+//   underflow    a denominator vanishes. That channel is redone against its own maximum.
+//   block, run   consecutive slots whose weights fit the cache, and one channel's cells in them.
+//   task, team   some samples, heads and tiles, and the threads (usually one) that work on them.
 #pragma once
 
 #include "cpu/attention/rows.h"
@@ -13,8 +25,8 @@ constexpr int kQueryVectors = 4;
 // So many of a tile's weights stay in the cache while all their cells are visited.
 constexpr int64_t kBlockWeights = 1 << 14;
 
-// The least sum of weights, measured from all channels' peak, at which a channel keeps its digits.
-constexpr float kFaintest = 0x1p-44f;
+// A channel with a smaller denominator has lost digits, and counts as underflowing.
+constexpr float kLeastDenominator = 0x1p-44f;
 
 struct Problem {
   In query, key, value, mask;
@@ -26,7 +38,7 @@ struct Problem {
   const int64_t heads = query.size[1], queries = query.size[2], head_dim = query.size[3];
   const int64_t tiles = ceil_div(queries, kQueryVectors* kLanes);  // of each head
   const int64_t tile_width = padded(ceil_div(queries, std::max<int64_t>(tiles, 1)));
-  Crew crew{};  // of each task
+  Team team{};  // of each task
 
   // About the multiplications that one tile takes.
   double tile_work() const { return double(tile_width) * (keys + 8) * (head_dim + channels + 16); }
@@ -85,7 +97,7 @@ class Split {
 };
 
 // Runs each task on a Worker<vectors of a tile>(problem, arguments...). If the tasks would leave
-// half of the threads idle, they take turns instead, with all threads as their crew.
+// half of the threads idle, they take turns instead, with all threads as their team.
 template <template <int> class Worker, class... Arguments>
 void run_tasks(Problem& p, const Split& split, const Arguments&... arguments) {
   constexpr double kWorthAThread = 1 << 21;
@@ -93,8 +105,8 @@ void run_tasks(Problem& p, const Split& split, const Arguments&... arguments) {
   const int64_t blocks = p.keys * p.tile_width / kBlockWeights;
   const int64_t busy =
       std::min({double(thread_count), double(blocks), p.tile_work() / kWorthAThread});
-  p.crew.size = busy >= 2 * tasks ? busy : 1;
-  const int64_t turns = p.crew.size > 1 ? tasks : 1;
+  p.team.size = busy >= 2 * tasks ? busy : 1;
+  const int64_t turns = p.team.size > 1 ? tasks : 1;
   with_constant<kQueryVectors>(p.tile_width / kLanes, [&](auto vectors) {
     parallel_tasks(
         tasks / turns, [&] { return Worker<decltype(vectors)::value>(p, arguments...); },

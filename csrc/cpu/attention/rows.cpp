@@ -65,7 +65,7 @@ void write_part(Matrix from, float scale, RowSet rows, const Range own, const Sl
 
 }  // namespace
 
-Matrix read_rows(const Slice& from, RowSet rows, Scratch<float>& scratch, Crew crew) {
+Matrix read_rows(const Slice& from, RowSet rows, Scratch<float>& scratch, Team team) {
   const int64_t columns = from.columns, stride = from.column_stride;
   const bool adjacent = rows.count > 0 && rows[rows.count - 1] - rows[0] == rows.count - 1;
   if (adjacent && from.dtype == DType::kFloat32 && stride == 1 && columns % kLanes == 0) {
@@ -74,12 +74,12 @@ Matrix read_rows(const Slice& from, RowSet rows, Scratch<float>& scratch, Crew c
   }
 
   const Matrix to{scratch.reserve(rows.count * padded(columns)), padded(columns)};
-  crew.share(rows.count, [&](const Range& own) { copy_rows(from, rows, own, to); });
+  team.share(rows.count, [&](const Range& own) { copy_rows(from, rows, own, to); });
   return to;
 }
 
-void write_rows(Matrix from, float scale, RowSet rows, const Slice& to, bool add, Crew crew) {
-  crew.share(rows.count, [&](const Range& own) { write_part(from, scale, rows, own, to, add); });
+void write_rows(Matrix from, float scale, RowSet rows, const Slice& to, bool add, Team team) {
+  team.share(rows.count, [&](const Range& own) { write_part(from, scale, rows, own, to, add); });
 }
 
 }  // namespace fk::FK_ISA::attention

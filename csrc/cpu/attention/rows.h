@@ -1,7 +1,7 @@
-// The way of rows between tensors and float32 scratch.
+// Copying rows from tensors of any dtype into float32 scratch, and back.
 #pragma once
 
-#include "cpu/attention/crew.h"
+#include "cpu/attention/team.h"
 #include "cpu/blocks.h"
 
 namespace fk::FK_ISA::attention {
@@ -15,12 +15,12 @@ struct RowSet {
 };
 
 // These rows, padded with zeros to whole vectors: in place where that can be, else in `scratch`.
-Matrix read_rows(const Slice& from, RowSet rows, Scratch<float>& scratch, Crew crew = {});
+Matrix read_rows(const Slice& from, RowSet rows, Scratch<float>& scratch, Team team = {});
 
 // Row i of `from`, times `scale`, goes to row rows[i] of `to`, whose columns are dense. The other
 // rows become 0. With `add`, it is added instead and the other rows stay.
 void write_rows(Matrix from, float scale, RowSet rows, const Slice& to, bool add = false,
-                Crew crew = {});
+                Team team = {});
 
 // to [from.columns, to.row_stride] = scale * the transpose of `from`, padded with zeros.
 inline void read_transposed(const Slice& from, float scale, Matrix to) {

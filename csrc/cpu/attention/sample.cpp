@@ -73,7 +73,7 @@ int64_t Sample::cells_before(int64_t slot) const {
   return cells;
 }
 
-Matrix Sample::values(int64_t first, int64_t count, int64_t member, Crew readers) {
+Matrix Sample::values(int64_t first, int64_t count, int64_t member, Team readers) {
   Window& held = windows_[member];
   if (first < held.first || first + count > held.first + held.count) {
     held.rows = read_rows(p_.values_of(index), {count, live.indices + first}, held.memory, readers);

@@ -10,7 +10,7 @@ namespace fk::FK_ISA::attention {
 // How a sample's averages are formed.
 enum class Form {
   kDense,     // one softmax for all channels, since every live key has them all and none is dropped
-  kProducts,  // MaskedProducts, except for a tile in which a channel needs a peak of its own
+  kProducts,  // MaskedProducts, except for a tile in which a channel underflows
   kCells,     // CellSoftmax
 };
 
@@ -34,13 +34,14 @@ class Sample {
   // The number of observed cells at the slots before this one.
   int64_t cells_before(int64_t slot) const;
 
-  // [count, C]: the values at these slots, masked or not, for one member of the crew. Its next call
+  // [count, C]: the values at these slots, masked or not, for one member of the team. Its next call
   // may overwrite them.
-  Matrix values(int64_t first, int64_t count, int64_t member = 0, Crew readers = {});
-  Matrix all_values() { return values(0, live.count, 0, p_.crew); }
+  Matrix values(int64_t first, int64_t count, int64_t member = 0, Team readers = {});
+  Matrix all_values() { return values(0, live.count, 0, p_.team); }
 
-  // [padded C]. Values of one sign are measured from the one nearest to 0. That makes none of them
-  // larger, and keeps the digits of the gradients, which depend on their differences alone.
+  // [padded C]: a channel's value nearest to 0 if all its values have one sign, and otherwise 0.
+  // Subtracting it makes no value larger, and keeps the digits of the gradients of query and key,
+  // which depend only on the values' differences.
   const float* centres();
 
   int64_t index = -1;
@@ -73,7 +74,7 @@ class Sample {
   Scratch<int32_t> live_keys_;
   Scratch<uint64_t> bits_, ever_;  // [live or 1, words_] and [words_]: a bit for each channel
   Scratch<float> lowest_, centres_;
-  std::vector<Window> windows_ = std::vector<Window>(p_.crew.size);
+  std::vector<Window> windows_ = std::vector<Window>(p_.team.size);
   bool has_centres_ = false;
 };
 

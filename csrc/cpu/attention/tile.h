@@ -59,22 +59,23 @@ class Tile {
     scores_ = nullptr;
     const int64_t count = sample_.live.count;
     weights_ = rows(weight_memory_, count);
-    Row* const peaks = rows(peak_memory_, p_.crew.size);
-    p_.crew.share(count, [&](const Range& own) { score_slots(own, peaks[own.index]); });
-    for (int64_t member = 1; member < std::min(p_.crew.size, count); ++member)
-      FK_EACH_VECTOR(v) peaks[0][v] = max(peaks[member][v], peaks[0][v]);
-    // A lone thread weighs each block just before its use. A crew could not, while it reads them.
-    if (p_.crew.size > 1) weights();
+    Row* const maxima = rows(row_maxima_, p_.team.size);
+    p_.team.share(count, [&](const Range& own) { score_slots(own, maxima[own.index]); });
+    for (int64_t member = 1; member < std::min(p_.team.size, count); ++member)
+      FK_EACH_VECTOR(v) maxima[0][v] = max(maxima[member][v], maxima[0][v]);
+    // A lone thread turns a block's scores into weights just before it uses them, while they are in
+    // its cache. A team does them all at once, since its members read each other's.
+    if (p_.team.size > 1) weights();
   }
 
-  // [live]: exp(score - the query's peak), at least for the slots before `end`.
+  // [live]: exp(score - the query's row maximum), at least for the slots before `end`.
   Row* weights(int64_t end) {
     if (end <= weighed_) return weights_;
-    p_.crew.share(end - weighed_, [&](const Range own) {
-      Row *const rest = weights_ + weighed_, peak;
-      FK_EACH_VECTOR(v) peak[v] = peak_memory_[v];
+    p_.team.share(end - weighed_, [&](const Range own) {
+      Row *const rest = weights_ + weighed_, row_max;
+      FK_EACH_VECTOR(v) row_max[v] = row_maxima_[v];
       for (int64_t i = own.first; i < own.end; ++i)
-        FK_EACH_VECTOR(v) rest[i][v] = exp(rest[i][v] - peak[v]);
+        FK_EACH_VECTOR(v) rest[i][v] = exp(rest[i][v] - row_max[v]);
     });
     weighed_ = end;
     return weights_;
@@ -91,7 +92,7 @@ class Tile {
     return all;
   }
 
-  // [live]. Few channels need them, so the weights take their place and they are formed again.
+  // [live]. The weights overwrote the scores, so they are formed again if a channel underflows.
   const Row* scores() {
     if (!scores_) {
       scores_ = rows(score_memory_, sample_.live.count);
@@ -130,10 +131,11 @@ class Tile {
       const int64_t end = std::min(slots.end, first + kScoreBlock);
       multiply(end - first, p_.head_dim, kWidth, keys_.from_row(first), queries_,
                matrix(scores + first), false);
-      Row peak;  // a copy that no call outlives, so that it stays in registers
-      FK_EACH_VECTOR(v) peak[v] = highest[v];
-      for (int64_t i = first; i < end; ++i) FK_EACH_VECTOR(v) peak[v] = max(scores[i][v], peak[v]);
-      FK_EACH_VECTOR(v) highest[v] = peak[v];
+      Row row_max;  // a copy that no call outlives, so that it stays in registers
+      FK_EACH_VECTOR(v) row_max[v] = highest[v];
+      for (int64_t i = first; i < end; ++i)
+        FK_EACH_VECTOR(v) row_max[v] = max(scores[i][v], row_max[v]);
+      FK_EACH_VECTOR(v) highest[v] = row_max[v];
     }
   }
 
@@ -143,7 +145,7 @@ class Tile {
   Row *weights_ = nullptr, *scores_ = nullptr;
   int64_t weighed_ = 0, first_query_ = 0, first_hash_row_ = 0;
   Scratch<Vec> weight_memory_, score_memory_;
-  Scratch<Vec> peak_memory_;  // a row for each member of the crew; the first ends up the highest
+  Scratch<Vec> row_maxima_;  // a row for each member of the team; the first ends up the highest
 };
 
 }  // namespace fk::FK_ISA::attention

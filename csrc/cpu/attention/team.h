@@ -1,6 +1,6 @@
 // The threads that work on one task together, when a call has too few tasks to go round.
 //
-// A crew's size follows the number of threads, so it must not change the order of any sum.
+// A team's size follows the number of threads, so it must not change the order of any sum.
 #pragma once
 
 #include "cpu/matrix.h"
@@ -22,7 +22,7 @@ struct Total {
   bool adds = false;  // to what is there
 };
 
-struct Crew {
+struct Team {
   int64_t size = 1;
 
   // Calls body(part) for parts that cover [0, count). Each has its own index, below `size`.
@@ -33,8 +33,9 @@ struct Crew {
     parallel_tasks(parts, [&](int64_t part) { body(Range(count, parts, part)); });
   }
 
-  // Sums a term for each of `blocks` even blocks of keys. body(block, member, to, adds) writes or
-  // adds one, and may use the scratch of that member of the crew.
+  // Cuts the keys into `blocks` even blocks, and sums one term for each into `total`.
+  // body(block, member, to, adds) writes its block's term to `to`, or adds it if `adds`. It may use
+  // the scratch of that member of the team.
   template <class Body>
   void sum(int64_t keys, int64_t blocks, const Total& total, Scratch<float>& memory,
            Body&& body) const {
