@@ -37,18 +37,38 @@ def mtand_attention(
 ) -> Tensor:
     """Attention in which each channel has its own softmax, over the keys that observed it.
 
+    This is the attention of mTAND (Shukla and Marlin, 2021), which turns a series with missing
+    cells into values at the queries. `out[b, i, h, c]` is the average of `value[b, :, c]` over the
+    keys that observed channel `c`, weighted by the softmax of `scale * query . key` over them.
+
+    - Query, key and value share one dtype, may have any strides, and all get gradients.
+    - NaN or inf in a masked value, or in a key at which no channel is observed, changes no output
+      and no gradient. Only `empty="mean"` reads masked values.
+    - The result is right however far one channel's scores lie below another's.
+    - Nothing of size Lq x Lk is stored, in either direction.
+    - The gradients of query and key are differences of two terms, which cancel where one key has
+      nearly all of a channel's weight. As in PyTorch, their rounding error is that of the terms.
+    - The kernels have no second derivative. Use `fk.use_backend("reference")` for one.
+
     Args:
-        query: [B or 1, H, Lq, d].
-        key: [B or 1, H, Lk, d]. A key at which no channel is observed may hold anything.
-        value: [B, Lk, C]. Masked values may hold anything.
-        mask: [B, Lk, C], [B, Lk, 1] or [B, Lk], boolean or numeric; non-zero means observed.
-        scale: multiplies query . key; the default is d ** -0.5.
-        dropout_p: drawn for each (sample, head, query, key, channel), after the softmax.
-        empty: what a channel with no observation gives: "zero", or the "mean" of all its Lk
-            values, masked as they are.
+        query: [B or 1, H, Lq, d], for B samples and H heads. Pass queries that the samples share
+            with batch size 1: expanding them costs a gradient for each sample.
+        key: [B or 1, H, Lk, d], one for each step of the series. It can be shared in the same way.
+        value: [B, Lk, C], the series' C channels. All heads average the same values.
+        mask: [B, Lk, C], or [B, Lk, 1] or [B, Lk] if the channels share it. It is boolean or
+            numeric, and non-zero means observed. None means that everything is.
+        scale: Multiplies `query . key`. None means `d ** -0.5`.
+        dropout_p: The probability of dropping a weight, drawn for each (sample, head, query, key,
+            channel) after the softmax. It applies whenever it is above 0, so pass 0 to evaluate.
+        empty: What a channel with no observation gives. "zero" gives 0. "mean" gives the mean of
+            all its Lk values, padding included, as the research code does. With Lk = 0 both give 0.
 
     Returns:
-        [B, Lq, H, C]. Nothing of size Lq x Lk is kept for the backward pass.
+        [B, Lq, H, C], in the inputs' dtype or that of autocast.
+
+    Raises:
+        ValueError: If sizes do not match, if Lq or Lk is above 16,777,216, or if C, H or d is
+            above 65,536.
     """
     scale, dropout_p = to_python(scale), to_python(dropout_p)
     _check_attention(query, key, value, mask, scale, dropout_p, empty)
