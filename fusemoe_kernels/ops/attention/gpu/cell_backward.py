@@ -206,7 +206,7 @@ def _add_cells(
         numerator_grad = undropped(tl.load(at + 4 * CHUNK), seed, cells, i, threshold)
         score_grads += weights * (numerator_grad * x[None, :, None] + tl.load(at + 8 * CHUNK))
         if value_grads is not None:
-            to, own = value_grads + place, has_cell & writes_value_grads
+            to, own = value_grads + place, tl.where(writes_value_grads, has_cell, False)
             value_grad = tl.sum(tl.sum(weights * numerator_grad, 2), 0)
             tl.store(to, tl.load(to, own, 0.0) + value_grad, own)
     return score_grads

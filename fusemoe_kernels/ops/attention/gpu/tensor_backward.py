@@ -140,7 +140,8 @@ def tensor_backward_kernel(
                 if PER_CHANNEL:
                     v_grad = tl.where(seen[0].to(tl.float32) != 0, v_grad, 0.0)
                 sample = ((query_split * heads + h).to(tl.int64) * batch + b) * keys
-                own = live & (head_tile == 0)
+                # Not `&`: Triton 3.9's interpreter broadcasts a scalar comparison as integers.
+                own = tl.where(head_tile == 0, live, False)
                 write_rows(value_parts + sample * channels, j, own, c, v_grad, adds, channels)
 
         write_rows(query_parts, i, valid, d, q_grad * (scale * HEADROOM), False, D)

@@ -8,7 +8,6 @@ import triton.language as tl
 
 from fusemoe_kernels.ops.attention.gpu.buffers import (
     CHUNK,
-    QUERY_GROUP,
     VARYING,
     any_underflow,
     head_start,
@@ -55,7 +54,7 @@ def tensor_forward_kernel(
     UNIT: tl.constexpr,  # of the strides
     PIECES: tl.constexpr,
     PER_CHANNEL: tl.constexpr,  # whether each channel has its own mask, and so its own denominator
-    BQ: tl.constexpr,  # a multiple of QUERY_GROUP
+    BQ: tl.constexpr,  # QUERY_GROUP, since a program writes one row of underflow_flags
     BK: tl.constexpr,
     BC: tl.constexpr,
     BD: tl.constexpr,
@@ -117,10 +116,7 @@ def tensor_forward_kernel(
         if tl.max(underflows) > 0:  # or is the channel just empty?
             underflows *= _ever_observed(channel_bits, length, c, width)
             tl.store(any_underflow(ends, keys) + 0 * c, 1, underflows != 0)
-        for own_group in tl.static_range(BQ // QUERY_GROUP):
-            group = query_tile * (BQ // QUERY_GROUP) + own_group
-            flags = rows_at(underflow_flags, group, width, 1) + c
-            tl.store(flags, underflows, (c < width) & (group * QUERY_GROUP < queries))
+        tl.store(rows_at(underflow_flags, query_tile, width, 1) + c, underflows, c < width)
     elif channel_tile == 0:
         store(own_stats + width, inverse, valid[:, None])
 
