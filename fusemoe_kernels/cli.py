@@ -18,6 +18,7 @@ from fusemoe_kernels.ops.gate.gating import GATES
 from fusemoe_kernels.training import run
 from fusemoe_kernels.training.estimator import Estimator
 from fusemoe_kernels.training.fitting import Trainer
+from fusemoe_kernels.training.predictor import WEIGHTS
 from fusemoe_kernels.training.problem import Problem
 from fusemoe_kernels.training.ranks import Group, default_device, is_first, torchrun_group
 from fusemoe_kernels.training.recipe import Recipe
@@ -75,10 +76,7 @@ def _train(arguments: argparse.Namespace) -> None:
 def _predict(arguments: argparse.Namespace) -> None:
     if not _given(arguments, ["events", "static"]):
         raise ValueError("predict needs --events or --static")
-    out = arguments.out.resolve()
-    for name, path in _given(arguments, TABLES).items():
-        if out.is_relative_to(path.resolve()):  # it would be read as a shard the next time
-            raise ValueError(f"--out must lie apart from {_flag(name)}, got {arguments.out}")
+    _check_predictions_path(arguments)
     predictor = Estimator.load(arguments.weights, device=_use_device(arguments)).predictor
     options = _given(arguments, ["static", *READING])
     data = read_tables(arguments.events, arguments.labels, schema=predictor.schema, **options)
@@ -91,6 +89,18 @@ def _compare_gates(arguments: argparse.Namespace) -> None:
         table = gate_table(_trainer(arguments, group), _cohort(arguments, group))
         if is_first(group):
             print(table)
+
+
+def _check_predictions_path(arguments: argparse.Namespace) -> None:
+    """It may replace no input, nor lie in a folder of shards, where it would be read as one."""
+    out, weights = arguments.out, arguments.weights
+    if out.is_dir():
+        raise ValueError(f"--out must be a file, got the folder {out}")
+    inputs = {_flag(name): path for name, path in _given(arguments, TABLES).items()}
+    inputs["RUN"] = weights / WEIGHTS if weights.is_dir() else weights
+    for name, path in inputs.items():
+        if out.resolve().is_relative_to(path.resolve()):
+            raise ValueError(f"--out must lie apart from {name}, got {out}")
 
 
 def _check_tables(arguments: argparse.Namespace, prefix: str = "") -> None:
