@@ -11,7 +11,7 @@ from tests.support.offline import assert_fits_shared_memory, compile_offline
 from tests.support.targets import TRITON, on_targets
 
 triton = pytest.importorskip("triton")
-from fusemoe_kernels.ops.experts.gpu import product, tiles  # noqa: E402
+from fusemoe_kernels.ops.experts.gpu import product, tilings  # noqa: E402
 from tests.experts.gpu_cases import CARD_CASES, CASES, GENERAL, MANY, Case, use_card  # noqa: E402
 
 # The jobs of the tile table, and the kernel that does each.
@@ -31,11 +31,11 @@ def run(case, device="cpu"):
 
 
 def run_large_float32(device="cpu"):
-    with mock.patch.multiple(tiles, SMALL_PRODUCT=0, CAST_ROWS=32):
+    with mock.patch.multiple(tilings, SMALL_PRODUCT=0, CAST_ROWS=32):
         run(Case(MANY, (128, 256, 128), torch.float32, GENERAL), device)
 
 
-def tile_of(options):
+def tiling_of(options):
     """A launch's height, width, depth and warps. Each kernel has its own names for them."""
     if "BD" in options:
         names = ("BU", "BD", "BR") if "BR" in options else ("BM", "BD", "BU")
@@ -50,16 +50,16 @@ def test_the_cases_take_every_shipped_tile(target, monkeypatch):
     monkeypatch.setattr(
         type(product._product_kernel),
         "run",
-        lambda kernel, *_, **options: taken.add((kernel.fn.__name__, tile_of(options))),
+        lambda kernel, *_, **options: taken.add((kernel.fn.__name__, tiling_of(options))),
     )
     for architecture, case in CARD_CASES:
         use_card(monkeypatch, architecture)
         run(case, target.device)
     use_card(monkeypatch, 90)
     run_large_float32(target.device)
-    grouped = [*tiles.GROUPED.items(), *tiles.GROUPED_FEW_ROWS.items()]
+    grouped = [*tilings.GROUPED.items(), *tilings.GROUPED_FEW_ROWS.items()]
     shipped = {(KERNELS[job], tile[:4]) for job, kinds in grouped for tile in kinds.values()}
-    for job, kinds in tiles.NARROW.items():
+    for job, kinds in tilings.NARROW.items():
         shipped |= {(KERNELS[job], tile[:4]) for widths in kinds.values() for tile in widths}
     assert not shipped - taken
 
@@ -75,7 +75,7 @@ def skipping_repeats():
     seen, compile_only = set(), triton.JITFunction.run
 
     def first_only(kernel, *arguments, **options):
-        key = kernel.fn.__name__, "DTYPE" in options and tile_of(options), options.get("maxnreg")
+        key = kernel.fn.__name__, "DTYPE" in options and tiling_of(options), options.get("maxnreg")
         if key not in seen:
             seen.add(key)
             compile_only(kernel, *arguments, **options)

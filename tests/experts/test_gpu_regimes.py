@@ -18,9 +18,7 @@ from tests.support.compare import assert_matches_reference
 from tests.support.targets import TRITON, on_targets
 
 pytest.importorskip("triton")
-from triton import TritonError
-
-from fusemoe_kernels.ops.experts.gpu import product, tiles
+from fusemoe_kernels.ops.experts.gpu import product, tilings
 from fusemoe_kernels.runtime import triton_launch
 from tests.experts.gpu_cases import (
     CARD_CASES,
@@ -83,7 +81,7 @@ def test_activations_on_and_off_chip(target, activation, width):
     ("counts", "activation"), [([2, 0, 1], "gelu"), ([1, 17], "swiglu"), ([70, 1], "relu")]
 )
 def test_a_long_inner_dimension_is_split(target, kernels, monkeypatch, counts, activation):
-    monkeypatch.setattr(tiles, "SHORTEST_SLICE", 80)
+    monkeypatch.setattr(tilings, "SHORTEST_SLICE", 80)
     inputs = ffn_inputs(
         plan_with_counts(target.device, counts), 264, 8, 168, torch.half, activation
     )
@@ -92,7 +90,7 @@ def test_a_long_inner_dimension_is_split(target, kernels, monkeypatch, counts, a
 
 
 def test_grouped_linear_splits_both_of_its_products(target, kernels, monkeypatch):
-    monkeypatch.setattr(tiles, "SHORTEST_SLICE", 40)
+    monkeypatch.setattr(tilings, "SHORTEST_SLICE", 40)
     plan = plan_with_counts(target.device, [3, 1], capacity=2, padded=True)
     assert_matches_reference(fk.grouped_linear, **linear_inputs(plan, 130, 81))
     assert kernels == ["split_product", "product"] * 2 + ["weight_grad", "linear_bias", "sum_parts"]
@@ -100,13 +98,13 @@ def test_grouped_linear_splits_both_of_its_products(target, kernels, monkeypatch
 
 @pytest.mark.parametrize("width", [16, 72], ids=["narrow", "general"])
 def test_an_expert_with_most_rows_is_summed_in_pieces(target, monkeypatch, width):
-    spans, new_parts = [], tiles.Groups.new_parts
+    spans, new_parts = [], tilings.Groups.new_parts
 
     def recording(groups, gradient, span):
         spans.extend([span] * (gradient.ndim == 3))
         return new_parts(groups, gradient, span)
 
-    monkeypatch.setattr(tiles.Groups, "new_parts", recording)
+    monkeypatch.setattr(tilings.Groups, "new_parts", recording)
     plan = plan_with_counts(target.device, [1, 0, 1025, 0])
     assert_matches_reference(fk.expert_ffn, **ffn_inputs(plan, width, 24, 8))
     assert len(spans) == 2
@@ -161,8 +159,8 @@ def test_autocast_rounds_float32_weights_without_a_copy(
 def test_large_products_cast_once_under_autocast_and_recompute_in_float32(
     target, kernels, monkeypatch
 ):
-    monkeypatch.setattr(tiles, "SMALL_PRODUCT", 0)
-    monkeypatch.setattr(tiles, "CAST_ROWS", 32)
+    monkeypatch.setattr(tilings, "SMALL_PRODUCT", 0)
+    monkeypatch.setattr(tilings, "CAST_ROWS", 32)
     plan = plan_with_counts(target.device, [70, 10])
     assert_autocast_matches(fk.expert_ffn, ffn_inputs(plan, 32, 40, 24), torch.bfloat16)
     assert_matches_reference(fk.expert_ffn, **ffn_inputs(plan, 32, 40, 24))
@@ -225,6 +223,5 @@ def test_the_most_experts(target):
 def test_an_activation_that_the_kernels_do_not_list_is_refused(target, monkeypatch):
     monkeypatch.setattr(functions, "ACTIVATIONS", (*functions.ACTIVATIONS, "mish"))
     inputs = ffn_inputs(plan_with_counts(target.device, [3]), 8, 8, 8, activation="mish")
-    with pytest.raises(TritonError) as caught:
+    with pytest.raises(ValueError, match="unknown activation 'mish'"):
         fk.expert_ffn(**inputs)
-    assert "unknown activation" in str(caught.getrepr(style="native"))

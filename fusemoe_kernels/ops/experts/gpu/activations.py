@@ -1,4 +1,7 @@
-"""The hidden layer's activations and dropout, with their slopes, on float32 tiles."""
+"""The hidden layer's activations and dropout, with their slopes, on float32 tiles.
+
+To add an activation to this backend, write its function and list it in ACTIVATIONS.
+"""
 
 from typing import NamedTuple
 
@@ -7,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusemoe_kernels.ops.experts.gpu.groups import block
+from fusemoe_kernels.runtime.dropout import keep_scale, keep_threshold
 from fusemoe_kernels.runtime.triton_math import (
     INTERPRETED,
     dropout_keep,
@@ -16,25 +20,77 @@ from fusemoe_kernels.runtime.triton_math import (
 
 
 class Activation(NamedTuple):
-    name: str | None
+    """An activation and the dropout after it."""
+
+    function: triton.JITFunction | None = None
+    gated: bool = False  # the function's result is multiplied by a second pre-activation
     seed: Tensor | None = None  # None: no dropout
     threshold: int = 0
     scale: float = 1.0
 
+    @classmethod
+    def of(cls, name: str, seed: Tensor | None, dropout_p: float) -> "Activation":
+        if name not in ACTIVATIONS:
+            raise ValueError(f"unknown activation {name!r}: the GPU kernels have {[*ACTIVATIONS]}")
+        return cls(*ACTIVATIONS[name][:2], seed, keep_threshold(dropout_p), keep_scale(dropout_p))
+
     @property
     def halves(self) -> int:
         """Pre-activations for each hidden unit."""
-        return 2 if self.name == "swiglu" else 1
+        return 2 if self.gated else 1
+
+    @property
+    def dropout(self) -> tuple[Tensor | None, int, float]:
+        return self.seed, self.threshold, self.scale
 
 
-NO_ACTIVATION = Activation(None)
+# Each function gives the activation of z and its slope. DTYPE is what the results will be rounded
+# to. With BACKWARD the slope is used, so the two may share work; otherwise it costs nothing.
+
+
+@triton.jit
+def _relu(z: tl.tensor, DTYPE: tl.constexpr, BACKWARD: tl.constexpr) -> tuple[tl.tensor, ...]:
+    return tl.where(z < 0, 0.0, z), tl.where(z <= 0, 0.0, 1.0)
+
+
+@triton.jit
+def _gelu(z: tl.tensor, DTYPE: tl.constexpr, BACKWARD: tl.constexpr) -> tuple[tl.tensor, ...]:
+    tail = _normal_tail(tl.abs(z), DTYPE)
+    below = _mass_below(z, tail)
+    density = tl.exp2(-0.7213475204444817 * (z * z) - 1.3257480647361595)
+    return z * below if BACKWARD else tl.maximum(z, 0.0) - tl.abs(z) * tail, below + z * density
+
+
+@triton.jit
+def _gelu_tanh(z: tl.tensor, DTYPE: tl.constexpr, BACKWARD: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """(1 + tanh(u)) / 2 is sigmoid(2 u)."""
+    share = _sigmoid(z * (1.5957691216057308 + 0.07135481627260025 * (z * z)))
+    hidden, inner_slope = z * share, 1.5957691216057308 + 0.21406444881780073 * (z * z)
+    return hidden, share + hidden * (1 - share) * inner_slope
+
+
+@triton.jit
+def _silu(z: tl.tensor, DTYPE: tl.constexpr, BACKWARD: tl.constexpr) -> tuple[tl.tensor, ...]:
+    share = _sigmoid(z)
+    hidden = z * share
+    return hidden, share + hidden * (1 - share)
+
+
+ACTIVATIONS = {
+    "gelu": Activation(_gelu),
+    "gelu_tanh": Activation(_gelu_tanh),
+    "relu": Activation(_relu),
+    "silu": Activation(_silu),
+    "swiglu": Activation(_silu, gated=True),
+}
+NO_ACTIVATION = Activation()
 
 
 @triton.jit
 def unit_columns(
     start: tl.tensor, UNITS: tl.constexpr, BU: tl.constexpr, HALVES: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The pre-activations of BU hidden units from `start`, and which of them exist.
+    """The pre-activations of BU hidden units from `start`, and their mask.
 
     With two halves, each gate is followed by its value: one product then makes both, and leaves
     them in the same thread.
@@ -42,10 +98,10 @@ def unit_columns(
     if HALVES == 2:
         place = tl.arange(0, 2 * BU)
         units = start + place // 2
-        columns, exist = units + place % 2 * UNITS, units < UNITS
+        columns, column_mask = units + place % 2 * UNITS, units < UNITS
     else:
-        columns, exist = block(start, UNITS, BU)
-    return columns, exist
+        columns, column_mask = block(start, UNITS, BU)
+    return columns, column_mask
 
 
 @triton.jit
@@ -60,31 +116,17 @@ def split_halves(z: tl.tensor, HALVES: tl.constexpr) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def activate(
-    z: tl.tensor,
-    values: tl.tensor,
-    ACTIVATION: tl.constexpr,
+    z: tl.tensor,  # [rows, units]
+    values: tl.tensor,  # [rows, units], read only with two halves
+    ACTIVATION: tl.constexpr,  # Activation.function
+    HALVES: tl.constexpr,
     DTYPE: tl.constexpr,
-    BACKWARD: tl.constexpr = False,  # the slopes will be used, so `hidden` may share their work
+    BACKWARD: tl.constexpr = False,
 ) -> tuple[tl.tensor, ...]:
-    """The activation, and its slopes in z and in swiglu's values. Unused results cost nothing."""
-    if ACTIVATION == "relu":
-        hidden, slope = tl.where(z < 0, 0.0, z), tl.where(z <= 0, 0.0, 1.0)
-    elif ACTIVATION == "gelu":
-        tail = _normal_tail(tl.abs(z), DTYPE)
-        below = _mass_below(z, tail)
-        hidden = z * below if BACKWARD else tl.maximum(z, 0.0) - tl.abs(z) * tail
-        slope = below + z * tl.exp2(-0.7213475204444817 * (z * z) - 1.3257480647361595)
-    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 u)
-        share = _sigmoid(z * (1.5957691216057308 + 0.07135481627260025 * (z * z)))
-        hidden = z * share
-        slope = share + hidden * (1 - share) * (1.5957691216057308 + 0.21406444881780073 * (z * z))
-    else:
-        tl.static_assert(ACTIVATION == "silu" or ACTIVATION == "swiglu", "unknown activation")
-        share = _sigmoid(z)
-        hidden = z * share
-        slope = share + hidden * (1 - share)
-    value_slope = hidden
-    if ACTIVATION == "swiglu":
+    """The hidden layer, and its slopes in z and in the values."""
+    value_slope, slope = ACTIVATION(z, DTYPE, BACKWARD)
+    hidden = value_slope
+    if HALVES == 2:
         hidden, slope = hidden * values, slope * values
     return hidden, slope, value_slope
 

@@ -1,8 +1,8 @@
 """The rows of a plan, grouped by expert: how programs find theirs, and load and store them.
 
-Each expert's rows are cut into pieces of `span` rows. The host does not know the counts, so the
-pieces of expert e are numbered from `offsets[e] // span + e`. That leaves every expert enough
-numbers without a scan, out of `rows // span + E` in all. A spare number gets no rows.
+Each expert's rows are cut into chunks of `chunk_rows` rows. The host does not know the counts, so
+the chunks of expert e are numbered from `offsets[e] // chunk_rows + e`. That leaves every expert
+enough numbers without a scan, out of `rows // chunk_rows + E` in all. A spare number gets no rows.
 """
 
 from typing import Any, NamedTuple
@@ -48,28 +48,31 @@ class Groups(NamedTuple):
         """Only a gather needs K. Without it, one compiled kernel serves every k."""
         return self.constants if gather else self.constants | {"K": 1}
 
-    def pieces(self, span: int) -> int:
-        return self.rows // span + self.experts
+    def chunks(self, chunk_rows: int) -> int:
+        return self.rows // chunk_rows + self.experts
 
     def new_rows(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.counts.new_empty((self.rows, width), dtype=dtype or self.dtype)
 
-    def new_parts(self, gradient: Tensor | None, span: int) -> Tensor | None:
-        """Where each piece writes its share of a gradient [E, ...]."""
+    def new_parts(self, gradient: Tensor | None, chunk_rows: int) -> Tensor | None:
+        """Where each chunk writes its share of a gradient [E, ...]."""
         if gradient is None:
             return None
-        return gradient.new_empty((self.pieces(span), *gradient.shape[1:]), dtype=torch.float32)
+        return gradient.new_empty(
+            (self.chunks(chunk_rows), *gradient.shape[1:]), dtype=torch.float32
+        )
 
-    def stretch_parts(self, gradient: Tensor | None, span: int) -> Tensor | None:
-        """The same for locate_stretch, whose pieces write the gradient itself if none is cut."""
-        return gradient if span > self.rows else self.new_parts(gradient, span)
+    def long_chunk_parts(self, gradient: Tensor | None, chunk_rows: int) -> Tensor | None:
+        """The same for long chunks. If each is a whole expert, it writes the gradient itself."""
+        return gradient if chunk_rows > self.rows else self.new_parts(gradient, chunk_rows)
 
 
 @triton.jit
 def _uniform(x: tl.tensor) -> tl.tensor:
-    """An int32 scalar, in a form that shows ptxas that a warp's threads agree on it.
+    """An int32 scalar, broadcast from a warp's first thread.
 
-    Loops that depend on it can then count, and address shared memory, in uniform registers.
+    That shows ptxas that the threads agree on it. Loops that depend on it then keep their counters
+    and addresses once for each warp, which saves registers and instructions.
     """
     if not INTERPRETED:
         x = tl.inline_asm_elementwise(
@@ -80,59 +83,60 @@ def _uniform(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _locate(
-    counts: tl.tensor, offsets: tl.tensor, piece: tl.tensor, span: tl.tensor, E: tl.constexpr
+    counts: tl.tensor, offsets: tl.tensor, chunk: tl.tensor, chunk_rows: tl.tensor, E: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """A piece's expert, that expert's first row and count, and which of its pieces this is."""
+    """A chunk's expert, that expert's first row and count, and which of its chunks this is."""
     e = tl.arange(0, triton.next_power_of_2(E))
-    begun = tl.load(offsets + e, e < E, 0) < (piece - e + 1).to(tl.int64) * span
+    begun = tl.load(offsets + e, e < E, 0) < (chunk - e + 1).to(tl.int64) * chunk_rows
     expert = _uniform(tl.sum((begun & (e < E)).to(tl.int32)) - 1).to(tl.int64)
     start = tl.load(offsets + expert)
-    return expert, start, tl.load(counts + expert), piece - expert - start // span
+    return expert, start, tl.load(counts + expert), chunk - expert - start // chunk_rows
 
 
 @triton.jit
-def locate_tile(
-    counts: tl.tensor, offsets: tl.tensor, piece: tl.tensor, E: tl.constexpr, BM: tl.constexpr
+def locate_chunk(
+    counts: tl.tensor, offsets: tl.tensor, chunk: tl.tensor, E: tl.constexpr, BM: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The expert, the first row and the number of used rows of a piece of BM rows."""
-    expert, start, count, index = _locate(counts, offsets, piece, BM, E)
+    """The expert, the first row and the number of used rows of a chunk of BM rows."""
+    expert, start, count, index = _locate(counts, offsets, chunk, BM, E)
     used = tl.minimum(tl.maximum(count - index * BM, 0), BM)
     return expert, start + index * BM, used.to(tl.int32)
 
 
 @triton.jit
-def locate_stretch(
+def locate_long_chunk(
     counts: tl.tensor,
     offsets: tl.tensor,
-    piece: tl.tensor,
-    span: tl.tensor,
+    chunk: tl.tensor,
+    chunk_rows: tl.tensor,
     E: tl.constexpr,
     BR: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """As locate_tile, with an expert's rows shared evenly among its pieces, in steps of BR.
+    """As locate_chunk, for a program that loops over its rows, BR at a step.
 
-    The fourth result says whether the piece owes a sum. An idle expert's first piece does: zeros.
+    An expert's chunks share its rows evenly. The fourth result says whether the chunk must write a
+    part. An idle expert's first chunk must, so that the gradient is 0.
     """
-    expert, start, count, index = _locate(counts, offsets, piece, span, E)
-    pieces = tl.maximum(tl.cdiv(count, span), 1)
-    share = tl.cdiv(count, pieces * BR) * BR
+    expert, start, count, index = _locate(counts, offsets, chunk, chunk_rows, E)
+    chunks = tl.maximum(tl.cdiv(count, chunk_rows), 1)
+    share = tl.cdiv(count, chunks * BR) * BR
     used = tl.minimum(tl.maximum(count - index * share, 0), share)
-    return expert, start + index * share, _uniform(used.to(tl.int32)), index < pieces
+    return expert, start + index * share, _uniform(used.to(tl.int32)), index < chunks
 
 
 @triton.jit
 def block(start: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """BLOCK indices from `start`, a multiple of BLOCK below SIZE, and which of them exist."""
+    """BLOCK indices from `start`, a multiple of BLOCK below SIZE, and the mask of those below."""
     indices = start + tl.arange(0, BLOCK)
     if SIZE > 0 and SIZE // BLOCK * BLOCK == SIZE:
-        exist = tl.full([BLOCK], True, tl.int1)
+        column_mask = tl.full([BLOCK], True, tl.int1)
     else:
-        exist = indices < SIZE
-    return indices, exist
+        column_mask = indices < SIZE
+    return indices, column_mask
 
 
 @triton.jit
-def tile_rows(first: tl.tensor, count: tl.tensor, BM: tl.constexpr) -> tuple[tl.tensor, ...]:
+def row_block(first: tl.tensor, count: tl.tensor, BM: tl.constexpr) -> tuple[tl.tensor, ...]:
     """BM rows, and which of them are used. The others repeat the last, so loads need no mask."""
     return first + tl.minimum(tl.arange(0, BM), count - 1), tl.arange(0, BM) < count
 
@@ -149,37 +153,37 @@ def source_rows(choices: tl.tensor, rows: tl.tensor, K: tl.constexpr) -> tl.tens
 def tokens_and_weights(
     choices: tl.tensor, weights: tl.tensor, rows: tl.tensor, used: tl.tensor, K: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The tokens and gate weights of tile_rows. An unused row weighs 0."""
+    """The tokens and gate weights of row_block. An unused row weighs 0."""
     row_choices = tl.load(choices + rows).to(tl.uint32)
     return row_choices // K, tl.load(weights + row_choices, used, 0.0)
 
 
 @triton.jit
 def load_tile(
-    matrix: tl.tensor,
-    rows: tl.tensor,
-    row_mask: tl.tensor,
-    columns: tl.tensor,
-    column_mask: tl.tensor,
+    matrix: tl.tensor,  # [any, width]
+    rows: tl.tensor,  # [M]
+    row_mask: tl.tensor,  # [M], or None
+    columns: tl.tensor,  # [N]
+    column_mask: tl.tensor,  # [N]
     width: tl.tensor,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """matrix[rows, columns] in DTYPE, and 0 outside the masks. `row_mask` may be None."""
+    """matrix[rows, columns] in DTYPE, and 0 outside the masks."""
     pointers = (matrix + rows.to(tl.int64) * width)[:, None] + columns[None, :]
     return _load_masked(pointers, row_mask, column_mask, DTYPE)
 
 
 @triton.jit
 def load_rows(
-    starts: tl.tensor,  # [columns], pointers into row 0
-    column_mask: tl.tensor,
-    rows: tl.tensor,  # 32-bit
-    row_mask: tl.tensor,
+    starts: tl.tensor,  # [N], pointers into row 0
+    column_mask: tl.tensor,  # [N]
+    rows: tl.tensor,  # [M], 32-bit
+    row_mask: tl.tensor,  # [M], or None
     width: tl.tensor,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """load_tile for a loop over rows, which computes their addresses at every step."""
-    if not INTERPRETED:  # or LLVM would merge the division by K into five 64-bit instructions
+    if not INTERPRETED:  # the copy keeps LLVM from widening the division by K to 64 bits
         rows = tl.inline_asm_elementwise(
             "mov.b32 $0, $1;", "=r,r", [rows], tl.uint32, is_pure=True, pack=1
         )
@@ -197,13 +201,13 @@ def _load_masked(
 
 @triton.jit
 def store_tile(
-    matrix: tl.tensor,
-    rows: tl.tensor,
-    row_mask: tl.tensor,
-    columns: tl.tensor,
-    column_mask: tl.tensor,
+    matrix: tl.tensor,  # [any, WIDTH]
+    rows: tl.tensor,  # [M]
+    row_mask: tl.tensor,  # [M]
+    columns: tl.tensor,  # [N]
+    column_mask: tl.tensor,  # [N]
     WIDTH: tl.constexpr,
-    tile: tl.tensor,
+    tile: tl.tensor,  # [M, N]
 ) -> None:
     pointers = (matrix + rows.to(tl.int64) * WIDTH)[:, None] + columns[None, :]
     store(pointers, tile, row_mask[:, None] & column_mask[None, :])

@@ -20,15 +20,15 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
     block,
     load_bias,
     load_tile,
-    locate_tile,
+    locate_chunk,
+    row_block,
     store_tile,
-    tile_rows,
     tokens_and_weights,
 )
 from fusemoe_kernels.ops.experts.gpu.parts import Gradients
 from fusemoe_kernels.ops.experts.gpu.product import multiply, split_product, sum_splits
 from fusemoe_kernels.ops.experts.gpu.tables import Biases, Weights
-from fusemoe_kernels.ops.experts.gpu.tiles import grouped_tile
+from fusemoe_kernels.ops.experts.gpu.tilings import grouped_tiling
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
 from fusemoe_kernels.runtime.triton_math import narrow, store
 from fusemoe_kernels.runtime.triton_products import dot
@@ -50,33 +50,32 @@ def hidden_grad(
     groups: Groups,
     inputs: Inputs,
     activation: Activation,
-    kept: Tensor | None,
+    preactivations: Tensor | None,
     grads: Gradients,
     z_grad: Tensor | None,
     weighted_hidden: Tensor | None,
 ) -> tuple[Gradients, int]:
     """Fill the pre-activations' gradient, and the hidden layer times each row's gate weight.
 
-    The pre-activations are `kept`, or else recomputed. Returns the parts of the gradients of the
-    gate weights and the biases, and the span of the latter.
+    Returns the parts of the gradients of the gate weights and the biases, and a chunk's rows.
     """
     grad, x, _, w1, _, w2, _ = inputs
     out, units = w2.shape[1:]
-    operands = (grad, w2, x, w1) if kept is None else (grad, w2)
-    tile = grouped_tile("hidden gradient", groups, w2, *operands)
-    partials, splits = split_product(groups, tile, grad, w2, groups.choices, transposed=False)
-    unit_block = tile.width // activation.halves
+    operands = (grad, w2, x, w1) if preactivations is None else (grad, w2)
+    tiling = grouped_tiling("hidden gradient", groups, w2, *operands)
+    partials, splits = split_product(groups, tiling, grad, w2, groups.choices, transposed=False)
+    unit_block = tiling.width // activation.halves
     blocks = max(ceil_div(units, unit_block), 1)  # b2 has a gradient even without hidden units
     parts = Gradients(
         weights=None if grads.weights is None else groups.new_rows(blocks, torch.float32),
-        b1=groups.new_parts(grads.b1, tile.height),
-        b2=groups.new_parts(grads.b2, tile.height),
+        b1=groups.new_parts(grads.b1, tiling.height),
+        b2=groups.new_parts(grads.b2, tiling.height),
     )
     launch(
         _hidden_grad_kernel,
-        groups.pieces(tile.height) * blocks,
+        groups.chunks(tiling.height) * blocks,
         *inputs,
-        kept,
+        preactivations,
         partials,
         groups.counts,
         groups.offsets,
@@ -86,45 +85,45 @@ def hidden_grad(
         parts.weights,
         parts.b1,
         parts.b2,
-        *activation[1:],
+        *activation.dropout,
         **groups.constants,
         D=x.shape[1],
         UNITS=units,
         OUT=out,
         SPLITS=splits,
-        ACTIVATION=activation.name,
+        ACTIVATION=activation.function,
         HALVES=activation.halves,
         BLOCKS=blocks,
-        BM=tile.height,
+        BM=tiling.height,
         BU=unit_block,
-        BI=tile.depth,
-        **tile.options,
+        BI=tiling.depth,
+        **tiling.options,
     )
-    return parts, tile.height
+    return parts, tiling.height
 
 
 @triton.jit(do_not_specialize=["threshold"])
 def _hidden_grad_kernel(
-    grad: tl.tensor,
-    x: tl.tensor,
-    weights: tl.tensor,
-    w1: tl.tensor,
-    b1: tl.tensor,
-    w2: tl.tensor,
-    b2: tl.tensor,
-    kept: tl.tensor,
-    partials: tl.tensor,
-    counts: tl.tensor,
-    offsets: tl.tensor,
-    choices: tl.tensor,
-    z_grad: tl.tensor,
-    weighted_hidden: tl.tensor,
-    weights_parts: tl.tensor,
-    b1_parts: tl.tensor,
-    b2_parts: tl.tensor,
-    seed: tl.tensor,
-    threshold: tl.tensor,
-    scale: tl.tensor,
+    grad: tl.tensor,  # [T, OUT]
+    x: tl.tensor,  # [T, D]
+    weights: tl.tensor,  # [T, K], float32
+    w1: tl.tensor,  # [E, Z, D]
+    b1: tl.tensor,  # [E, Z]
+    w2: tl.tensor,  # [E, OUT, UNITS]
+    b2: tl.tensor,  # [E, OUT]
+    preactivations: tl.tensor,  # [rows, Z]; None: recompute them
+    partials: tl.tensor,  # [rows, SPLITS, UNITS], if split_product has multiplied
+    counts: tl.tensor,  # [E]
+    offsets: tl.tensor,  # [E + 1]
+    choices: tl.tensor,  # [rows]
+    z_grad: tl.tensor,  # [rows, Z]
+    weighted_hidden: tl.tensor,  # [rows, UNITS]
+    weights_parts: tl.tensor,  # [rows, BLOCKS]
+    b1_parts: tl.tensor,  # [chunks, Z]
+    b2_parts: tl.tensor,  # [chunks, OUT]
+    seed: tl.tensor,  # [1], int64; None without dropout
+    threshold: tl.tensor,  # a scalar, as dropout.py defines it
+    scale: tl.tensor,  # a scalar: 1 / (1 - p)
     E: tl.constexpr,
     K: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -145,11 +144,11 @@ def _hidden_grad_kernel(
     Each block of hidden units leaves one term of it, which includes a slice of grad . b2.
     """
     Z: tl.constexpr = UNITS * HALVES
-    piece, unit_block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
-    expert, first, count = locate_tile(counts, offsets, piece, E, BM)
+    chunk, unit_block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+    expert, first, count = locate_chunk(counts, offsets, chunk, E, BM)
     if count > 0:
-        rows, used = tile_rows(first, count, BM)
-        units, real = block(unit_block * BU, UNITS, BU)
+        rows, used = row_block(first, count, BM)
+        units, unit_mask = block(unit_block * BU, UNITS, BU)
         tokens, row_weights = tokens_and_weights(choices, weights, rows, used, K)
         term = tl.zeros([BM], tl.float32)
         if b2 is not None:
@@ -161,37 +160,37 @@ def _hidden_grad_kernel(
                 b2,
                 expert,
                 b2_parts,
-                piece,
+                chunk,
                 unit_block,
                 BLOCKS,
                 OUT,
             )
 
-        if kept is None:
-            columns, exist = unit_columns(unit_block * BU, UNITS, BU, HALVES)
+        if preactivations is None:
+            columns, column_mask = unit_columns(unit_block * BU, UNITS, BU, HALVES)
             both = multiply(
-                x, tokens, w1, expert, columns, exist, 0, D, D, Z, True, BI, DTYPE, PRECISION
+                x, tokens, w1, expert, columns, column_mask, 0, D, D, Z, True, BI, DTYPE, PRECISION
             )
             if b1 is not None:
-                both += load_bias(b1, expert, columns, exist, Z)[None, :]
+                both += load_bias(b1, expert, columns, column_mask, Z)[None, :]
             z, values = split_halves(both, HALVES)
         else:  # loaded first, so that the product hides the wait
-            z = load_tile(kept, rows, None, units, real, Z, DTYPE)
-            values = load_tile(kept + (Z - UNITS), rows, None, units, real, Z, DTYPE)
+            z = load_tile(preactivations, rows, None, units, unit_mask, Z, DTYPE)
+            values = load_tile(preactivations + (Z - UNITS), rows, None, units, unit_mask, Z, DTYPE)
         if partials is not None:
-            hidden_grad = sum_splits(partials, rows, used, units, real, UNITS, SPLITS)
+            hidden_grad = sum_splits(partials, rows, used, units, unit_mask, UNITS, SPLITS)
         else:
             hidden_grad = multiply(
-                grad, tokens, w2, expert, units, real,
+                grad, tokens, w2, expert, units, unit_mask,
                 0, OUT, OUT, UNITS, False, BI, DTYPE, PRECISION,
             )  # fmt: skip
-        if kept is not None:
+        if preactivations is not None:
             # Unused rows weigh 0, whatever z is. Mixing the two here has Triton move z into the
             # product's register layout once, and not every tile below back and forth.
             z = tl.where(used[:, None], z.to(tl.float32), hidden_grad)
             values = tl.where(used[:, None], values.to(tl.float32), hidden_grad)
 
-        hidden, slope, value_slope = activate(z, values, ACTIVATION, DTYPE, True)
+        hidden, slope, value_slope = activate(z, values, ACTIVATION, HALVES, DTYPE, True)
         factors = row_weights[:, None]
         if seed is not None:
             dropout = dropout_factors(
@@ -202,14 +201,14 @@ def _hidden_grad_kernel(
             term += tl.sum(hidden_grad * hidden, 1)
             store(weights_parts + rows * BLOCKS + unit_block, term, used)
         if weighted_hidden is not None:
-            store_tile(weighted_hidden, rows, used, units, real, UNITS, hidden * factors)
+            store_tile(weighted_hidden, rows, used, units, unit_mask, UNITS, hidden * factors)
         for half in tl.static_range(HALVES):
             half_grad = hidden_grad * factors * (value_slope if half else slope)
             if z_grad is not None:
-                store_tile(z_grad + half * UNITS, rows, used, units, real, Z, half_grad)
+                store_tile(z_grad + half * UNITS, rows, used, units, unit_mask, Z, half_grad)
             if b1_parts is not None:
-                sums = b1_parts + piece.to(tl.int64) * Z + half * UNITS
-                _store_column_sums(sums + units, real, half_grad, DTYPE)
+                sums = b1_parts + chunk.to(tl.int64) * Z + half * UNITS
+                _store_column_sums(sums + units, unit_mask, half_grad, DTYPE)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
     forward, narrow     narrow_forward, sum_choices
     forward, general    product (up), product (down), sum_choices
     backward, narrow    narrow_backward, product (x), sum_parts
-    backward, general   hidden_grad, weight_parts, product (x), sum_parts
+    backward, general   hidden_grad, weight_grad, product (x), sum_parts
 
 With few rows the general kernels take small tiles. A split_product goes before a product whose
 inner dimension is long, if that product alone would leave multiprocessors idle. If the experts'
@@ -16,20 +16,19 @@ import torch
 from torch import Tensor
 
 from fusemoe_kernels.ops.experts.gpu.activations import Activation
-from fusemoe_kernels.ops.experts.gpu.bias_grad import BIAS_SPAN, linear_bias_parts
+from fusemoe_kernels.ops.experts.gpu.bias_grad import BIAS_CHUNK_ROWS, linear_bias_parts
 from fusemoe_kernels.ops.experts.gpu.groups import Groups
 from fusemoe_kernels.ops.experts.gpu.hidden_grad import Inputs, hidden_grad
 from fusemoe_kernels.ops.experts.gpu.narrow_backward import narrow_backward
 from fusemoe_kernels.ops.experts.gpu.narrow_forward import narrow_forward
-from fusemoe_kernels.ops.experts.gpu.parts import Gradients, Spans, sum_choices, sum_parts
+from fusemoe_kernels.ops.experts.gpu.parts import ChunkRows, Gradients, sum_choices, sum_parts
 from fusemoe_kernels.ops.experts.gpu.product import product
 from fusemoe_kernels.ops.experts.gpu.tables import for_kernels
-from fusemoe_kernels.ops.experts.gpu.tiles import is_large, narrow_tile
-from fusemoe_kernels.ops.experts.gpu.weight_grad import Layer, weight_parts
+from fusemoe_kernels.ops.experts.gpu.tilings import is_large, narrow_tiling
+from fusemoe_kernels.ops.experts.gpu.weight_grad import Layer, weight_grad_parts
 from fusemoe_kernels.ops.routing.operators import ROUTING
 from fusemoe_kernels.runtime import kernel_op
 from fusemoe_kernels.runtime.availability import obstacle
-from fusemoe_kernels.runtime.dropout import keep_scale, keep_threshold
 from fusemoe_kernels.runtime.private import optional
 
 _copy_each = optional("_foreach_copy_")  # casts a list of tensors in one launch
@@ -67,10 +66,10 @@ def grouped_product_backward(
     if rows_grad is not None:
         product(groups, grad, weight, None, rows_grad, transposed=False)
     layer = None if weight_grad is None else Layer(grad, rows, weight_grad)
-    weight_part, _, span = weight_parts(groups, layer, None, gather=False)
+    weight_part, _, chunk_rows = weight_grad_parts(groups, layer, None, gather=False)
     parts = Gradients(w1=weight_part, b1=linear_bias_parts(groups, grad, bias_grad))
     grads = Gradients(w1=weight_grad, b1=bias_grad)
-    sum_parts(groups, parts, grads, None, Spans(span, BIAS_SPAN, BIAS_SPAN))
+    sum_parts(groups, parts, grads, None, ChunkRows(chunk_rows, BIAS_CHUNK_ROWS, BIAS_CHUNK_ROWS))
 
 
 def ffn_forward(
@@ -93,13 +92,12 @@ def ffn_forward(
     preactivations: Tensor,
 ) -> None:
     groups = Groups.of(counts, offsets, choices, slots.shape[1], dtype)
-    activation = Activation(activation_name, seed, keep_threshold(dropout_p), keep_scale(dropout_p))
+    activation = Activation.of(activation_name, seed, dropout_p)
     x, w1, b1, w2, b2 = _operands(groups, x, w1_list, b1_list, w2_list, b2_list)
-    if not keep and (tile := narrow_tile("forward", groups, activation, x, w1, w2)):
-        y = narrow_forward(groups, tile, x, w1, b1, w2, b2, activation)
+    if not keep and (tiling := narrow_tiling("forward", groups, activation, x, w1, w2)):
+        y = narrow_forward(groups, tiling, x, w1, b1, w2, b2, activation)
     else:
         hidden, y = groups.new_rows(w2.shape[2]), groups.new_rows(w2.shape[1])
-        kept = preactivations if keep else None
         product(
             groups,
             x,
@@ -109,7 +107,7 @@ def ffn_forward(
             transposed=True,
             gather=True,
             activation=activation,
-            kept=kept,
+            preactivations=preactivations if keep else None,
         )
         product(groups, hidden, w2, b2, y, transposed=True)
     if obstacle("native", x.device) is None:  # it needs no compile, and launches sooner
@@ -138,30 +136,32 @@ def ffn_backward(
     *outputs: Tensor,
 ) -> None:
     groups = Groups.of(counts, offsets, choices, slots.shape[1], grad.dtype)
-    activation = Activation(activation_name, seed, keep_threshold(dropout_p), keep_scale(dropout_p))
+    activation = Activation.of(activation_name, seed, dropout_p)
     x, w1, b1, w2, b2 = _operands(groups, x, w1_list, b1_list, w2_list, b2_list)
     inputs, grads = Inputs(grad, x, weights, w1, b1, w2, b2), Gradients(*_wanted(outputs))
 
     z_grad = None if grads.x is None else groups.new_rows(w1.shape[1])
-    if tile := narrow_tile("backward", groups, activation, x, w1, w2):
-        parts, spans = narrow_backward(groups, tile, inputs, activation, grads, z_grad)
+    if tiling := narrow_tiling("backward", groups, activation, x, w1, w2):
+        parts, chunk_rows = narrow_backward(groups, tiling, inputs, activation, grads, z_grad)
     else:
-        parts, spans = _general_backward(groups, inputs, activation, preactivations, grads, z_grad)
+        parts, chunk_rows = _general_backward(
+            groups, inputs, activation, preactivations, grads, z_grad
+        )
     if z_grad is not None:
         rows_grad = groups.new_rows(x.shape[1])
         product(groups, z_grad, w1, None, rows_grad, transposed=False)
         parts = parts._replace(x=rows_grad)
-    sum_parts(groups, parts, grads, slots, spans)
+    sum_parts(groups, parts, grads, slots, chunk_rows)
 
 
 def _general_backward(
     groups: Groups,
     inputs: Inputs,
     activation: Activation,
-    kept: Tensor | None,
+    preactivations: Tensor | None,
     grads: Gradients,
     z_grad: Tensor | None,
-) -> tuple[Gradients, Spans]:
+) -> tuple[Gradients, ChunkRows]:
     """As narrow_backward, at any width."""
     first = second = weighted = None
     if grads.w1 is not None:
@@ -170,9 +170,12 @@ def _general_backward(
     if grads.w2 is not None:
         weighted = groups.new_rows(inputs.w2.shape[2])
         second = Layer(weighted, inputs.grad, grads.w2)
-    parts, bias_span = hidden_grad(groups, inputs, activation, kept, grads, z_grad, weighted)
-    w1_parts, w2_parts, span = weight_parts(groups, first, second, gather=True)
-    return parts._replace(w1=w1_parts, w2=w2_parts), Spans(span, bias_span, bias_span)
+    parts, bias_chunk_rows = hidden_grad(
+        groups, inputs, activation, preactivations, grads, z_grad, weighted
+    )
+    w1_parts, w2_parts, chunk_rows = weight_grad_parts(groups, first, second, gather=True)
+    parts = parts._replace(w1=w1_parts, w2=w2_parts)
+    return parts, ChunkRows(chunk_rows, bias_chunk_rows, bias_chunk_rows)
 
 
 def _operands(groups: Groups, x: Tensor, *parameters: list[Tensor]) -> list[Any]:

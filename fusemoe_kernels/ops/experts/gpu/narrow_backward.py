@@ -11,23 +11,23 @@ import triton.language as tl
 from torch import Tensor
 
 from fusemoe_kernels.ops.experts.gpu.activations import Activation, activate, dropout_factors
-from fusemoe_kernels.ops.experts.gpu.bias_grad import BIAS_SPAN, output_bias_terms
+from fusemoe_kernels.ops.experts.gpu.bias_grad import BIAS_CHUNK_ROWS, output_bias_terms
 from fusemoe_kernels.ops.experts.gpu.groups import (
     Groups,
     block,
     load_bias,
     load_rows,
     load_tile,
-    locate_stretch,
-    locate_tile,
+    locate_chunk,
+    locate_long_chunk,
+    row_block,
     store_tile,
-    tile_rows,
     tokens_and_weights,
 )
 from fusemoe_kernels.ops.experts.gpu.hidden_grad import Inputs
-from fusemoe_kernels.ops.experts.gpu.parts import Gradients, Spans
+from fusemoe_kernels.ops.experts.gpu.parts import ChunkRows, Gradients
 from fusemoe_kernels.ops.experts.gpu.tables import expert_pointer
-from fusemoe_kernels.ops.experts.gpu.tiles import Tile, stretch_span
+from fusemoe_kernels.ops.experts.gpu.tilings import Tiling, long_chunk_rows
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
 from fusemoe_kernels.runtime.triton_math import narrow, store
 from fusemoe_kernels.runtime.triton_products import dot
@@ -35,28 +35,28 @@ from fusemoe_kernels.runtime.triton_products import dot
 
 def narrow_backward(
     groups: Groups,
-    tile: Tile,
+    tiling: Tiling,
     inputs: Inputs,
     activation: Activation,
     grads: Gradients,
     z_grad: Tensor | None,
-) -> tuple[Gradients, Spans]:
-    """Fill `z_grad`. Returns the parts of every gradient but x's, and their spans."""
+) -> tuple[Gradients, ChunkRows]:
+    """Fill `z_grad`. Returns the parts of every gradient but x's, and their chunks' sizes."""
     out, units = inputs.w2.shape[1:]
-    blocks = max(ceil_div(units, tile.height), 1)
+    blocks = max(ceil_div(units, tiling.height), 1)
     terms = blocks + (inputs.b2 is not None)
-    span = stretch_span(groups, blocks)
+    chunk_rows = long_chunk_rows(groups, blocks)
     parts = Gradients(
         weights=None if grads.weights is None else groups.new_rows(terms, torch.float32),
-        w1=groups.stretch_parts(grads.w1, span),
-        b1=groups.stretch_parts(grads.b1, span),
-        w2=groups.stretch_parts(grads.w2, span),
-        b2=groups.new_parts(grads.b2, BIAS_SPAN),
+        w1=groups.long_chunk_parts(grads.w1, chunk_rows),
+        b1=groups.long_chunk_parts(grads.b1, chunk_rows),
+        w2=groups.long_chunk_parts(grads.w2, chunk_rows),
+        b2=groups.new_parts(grads.b2, BIAS_CHUNK_ROWS),
     )
-    unit_programs = groups.pieces(span) * blocks
+    unit_programs = groups.chunks(chunk_rows) * blocks
     launch(
         _narrow_backward_kernel,
-        unit_programs + (0 if inputs.b2 is None else groups.pieces(BIAS_SPAN)),
+        unit_programs + (0 if inputs.b2 is None else groups.chunks(BIAS_CHUNK_ROWS)),
         *inputs,
         groups.counts,
         groups.offsets,
@@ -64,47 +64,47 @@ def narrow_backward(
         z_grad,
         *parts[1:],
         unit_programs,
-        span,
-        *activation[1:],
+        chunk_rows,
+        *activation.dropout,
         **groups.constants,
         D=inputs.x.shape[1],
         UNITS=units,
         OUT=out,
-        ACTIVATION=activation.name,
+        ACTIVATION=activation.function,
         BLOCKS=blocks,
         TERMS=terms,
-        BU=tile.height,
-        BD=tile.width,
-        BR=tile.depth,
-        BM=BIAS_SPAN,
-        **tile.options,
+        BU=tiling.height,
+        BD=tiling.width,
+        BR=tiling.depth,
+        BM=BIAS_CHUNK_ROWS,
+        **tiling.options,
     )
-    return parts, Spans(span, span, BIAS_SPAN)
+    return parts, ChunkRows(chunk_rows, chunk_rows, BIAS_CHUNK_ROWS)
 
 
-@triton.jit(do_not_specialize=["unit_programs", "span", "threshold"])
+@triton.jit(do_not_specialize=["unit_programs", "chunk_rows", "threshold"])
 def _narrow_backward_kernel(
-    grad: tl.tensor,
-    x: tl.tensor,
-    weights: tl.tensor,
-    w1: tl.tensor,
-    b1: tl.tensor,
-    w2: tl.tensor,
-    b2: tl.tensor,
-    counts: tl.tensor,
-    offsets: tl.tensor,
-    choices: tl.tensor,
-    z_grad: tl.tensor,
-    weights_parts: tl.tensor,
-    w1_parts: tl.tensor,
-    b1_parts: tl.tensor,
-    w2_parts: tl.tensor,
-    b2_parts: tl.tensor,
-    unit_programs: tl.tensor,
-    span: tl.tensor,
-    seed: tl.tensor,
-    threshold: tl.tensor,
-    scale: tl.tensor,
+    grad: tl.tensor,  # [T, OUT]
+    x: tl.tensor,  # [T, D]
+    weights: tl.tensor,  # [T, K], float32
+    w1: tl.tensor,  # [E, UNITS, D]
+    b1: tl.tensor,  # [E, UNITS]
+    w2: tl.tensor,  # [E, OUT, UNITS]
+    b2: tl.tensor,  # [E, OUT]
+    counts: tl.tensor,  # [E]
+    offsets: tl.tensor,  # [E + 1]
+    choices: tl.tensor,  # [rows]
+    z_grad: tl.tensor,  # [rows, UNITS]
+    weights_parts: tl.tensor,  # [rows, TERMS]
+    w1_parts: tl.tensor,  # [long chunks, UNITS, D]
+    b1_parts: tl.tensor,  # [long chunks, UNITS]
+    w2_parts: tl.tensor,  # [long chunks, OUT, UNITS]
+    b2_parts: tl.tensor,  # [chunks of BM rows, OUT]
+    unit_programs: tl.tensor,  # a scalar
+    chunk_rows: tl.tensor,  # a scalar: the most rows in a long chunk
+    seed: tl.tensor,  # [1], int64; None without dropout
+    threshold: tl.tensor,  # a scalar, as dropout.py defines it
+    scale: tl.tensor,  # a scalar: 1 / (1 - p)
     E: tl.constexpr,
     K: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -123,11 +123,13 @@ def _narrow_backward_kernel(
     """The programs after the first `unit_programs` each take b2's part in BM rows."""
     program = tl.program_id(0)
     if program < unit_programs:
-        piece, unit_block = program // BLOCKS, program % BLOCKS
-        expert, first, count, owed = locate_stretch(counts, offsets, piece, span, E, BR)
-        units, real = block(unit_block * BU, UNITS, BU)
-        d, d_exist = block(0, D, BD)
-        o, o_exist = block(0, OUT, BD)
+        chunk, unit_block = program // BLOCKS, program % BLOCKS
+        expert, first, count, has_part = locate_long_chunk(
+            counts, offsets, chunk, chunk_rows, E, BR
+        )
+        units, unit_mask = block(unit_block * BU, UNITS, BU)
+        d, d_mask = block(0, D, BD)
+        o, o_mask = block(0, OUT, BD)
         w1_grad, w2_grad = tl.zeros([BU, BD], tl.float32), tl.zeros([BU, BD], tl.float32)
         # Products with ones add b1 and sum its gradient, in fewer registers and instructions.
         b1_grad = tl.zeros([BU, 16], tl.float32)  # 16 copies
@@ -135,25 +137,25 @@ def _narrow_backward_kernel(
         if count > 0:
             own_w1 = expert_pointer(w1, expert, UNITS * D)
             own_w2 = expert_pointer(w2, expert, OUT * UNITS)
-            up = load_tile(own_w1, units, real, d, d_exist, D, DTYPE)
-            down = load_tile(own_w2, o, o_exist, units, real, UNITS, DTYPE)
+            up = load_tile(own_w1, units, unit_mask, d, d_mask, D, DTYPE)
+            down = load_tile(own_w2, o, o_mask, units, unit_mask, UNITS, DTYPE)
             if b1 is not None:
-                bias = load_bias(b1, expert, units, real, UNITS)[None, :]
+                bias = load_bias(b1, expert, units, unit_mask, UNITS)[None, :]
                 if tl.float32 != DTYPE:
                     bias = _as_factor(bias, DTYPE)
             if seed is not None:
                 key = tl.load(seed)
             # Hidden tiles are [rows, units], so that a row's sum stays among four threads.
             for start in range(0, count, BR):
-                rows, used = tile_rows(first + start, count - start, BR)
+                rows, used = row_block(first + start, count - start, BR)
                 tokens, row_weights = tokens_and_weights(choices, weights, rows, used, K)
-                x_tile = load_rows(x + d, d_exist, tokens, None, D, DTYPE)
-                grad_tile = load_rows(grad + o, o_exist, tokens, None, OUT, DTYPE)
+                x_tile = load_rows(x + d, d_mask, tokens, None, D, DTYPE)
+                grad_tile = load_rows(grad + o, o_mask, tokens, None, OUT, DTYPE)
                 z = dot(x_tile, tl.trans(up), None, PRECISION)
                 hidden_grad = dot(grad_tile, down, None, PRECISION)
                 if b1 is not None:
                     z = z + bias if tl.float32 == DTYPE else dot(ones, bias, z, PRECISION)
-                hidden, slope, _ = activate(z, z, ACTIVATION, DTYPE, True)
+                hidden, slope, _ = activate(z, z, ACTIVATION, 1, DTYPE, True)
                 if seed is not None:
                     dropout = dropout_factors(key, rows[:, None], units[None, :], threshold, scale)
                     hidden, slope = hidden * dropout, slope * dropout
@@ -161,20 +163,22 @@ def _narrow_backward_kernel(
                 rounded = narrow(hidden_grad * slope * row_weights[:, None], DTYPE)
                 weighted = narrow(hidden * row_weights[:, None], DTYPE)
                 if z_grad is not None:
-                    store_tile(z_grad, rows, used, units, real, UNITS, rounded)
+                    store_tile(z_grad, rows, used, units, unit_mask, UNITS, rounded)
                 if weights_parts is not None:
                     store(weights_parts + rows * TERMS + unit_block, term, used)
                 b1_grad = dot(tl.trans(rounded), ones, b1_grad, PRECISION)
                 w1_grad = dot(tl.trans(rounded), x_tile, w1_grad, PRECISION)
                 w2_grad = dot(tl.trans(weighted), grad_tile, w2_grad, PRECISION)
-        if owed:
-            at = piece.to(tl.int64) * UNITS
+        if has_part:
+            at = chunk.to(tl.int64) * UNITS
             if w1_parts is not None:
-                store_tile(w1_parts + at * D, units, real, d, d_exist, D, w1_grad)
+                store_tile(w1_parts + at * D, units, unit_mask, d, d_mask, D, w1_grad)
             if w2_parts is not None:
-                store_tile(w2_parts + at * OUT, o, o_exist, units, real, UNITS, tl.trans(w2_grad))
+                store_tile(
+                    w2_parts + at * OUT, o, o_mask, units, unit_mask, UNITS, tl.trans(w2_grad)
+                )
             if b1_parts is not None:
-                store(b1_parts + at + units, tl.max(b1_grad, 1), real)
+                store(b1_parts + at + units, tl.max(b1_grad, 1), unit_mask)
     elif b2 is not None:
         _take_output_bias(
             grad, weights, b2, counts, offsets, choices, weights_parts, b2_parts,
@@ -201,20 +205,20 @@ def _take_output_bias(
     choices: tl.tensor,
     weights_parts: tl.tensor,
     b2_parts: tl.tensor,
-    piece: tl.tensor,
+    chunk: tl.tensor,
     E: tl.constexpr,
     K: tl.constexpr,
     OUT: tl.constexpr,
     TERMS: tl.constexpr,
     BM: tl.constexpr,
 ) -> None:
-    """A piece's part of b2's gradient, and grad . b2 as the last term of its gate weights'."""
-    expert, first, count = locate_tile(counts, offsets, piece, E, BM)
+    """A chunk's part of b2's gradient, and grad . b2 as the last term of its gate weights'."""
+    expert, first, count = locate_chunk(counts, offsets, chunk, E, BM)
     if count > 0:
-        rows, used = tile_rows(first, count, BM)
+        rows, used = row_block(first, count, BM)
         tokens, row_weights = tokens_and_weights(choices, weights, rows, used, K)
         term = output_bias_terms(
-            grad, tokens, used, row_weights, b2, expert, b2_parts, piece, 0, 1, OUT
+            grad, tokens, used, row_weights, b2, expert, b2_parts, chunk, 0, 1, OUT
         )
         if weights_parts is not None:
             store(weights_parts + rows * TERMS + (TERMS - 1), term, used)

@@ -16,13 +16,13 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
     block,
     load_bias,
     load_tile,
-    locate_tile,
+    locate_chunk,
+    row_block,
     source_rows,
     store_tile,
-    tile_rows,
 )
 from fusemoe_kernels.ops.experts.gpu.tables import Biases, Weights, expert_pointer
-from fusemoe_kernels.ops.experts.gpu.tiles import Tile
+from fusemoe_kernels.ops.experts.gpu.tilings import Tiling
 from fusemoe_kernels.runtime.triton_launch import launch
 from fusemoe_kernels.runtime.triton_math import narrow
 from fusemoe_kernels.runtime.triton_products import dot
@@ -30,7 +30,7 @@ from fusemoe_kernels.runtime.triton_products import dot
 
 def narrow_forward(
     groups: Groups,
-    tile: Tile,
+    tiling: Tiling,
     x: Tensor,
     w1: Weights,
     b1: Biases,
@@ -42,7 +42,7 @@ def narrow_forward(
     y = groups.new_rows(w2.shape[1])
     launch(
         _narrow_forward_kernel,
-        groups.pieces(tile.height),
+        groups.chunks(tiling.height),
         x,
         w1,
         b1,
@@ -52,35 +52,35 @@ def narrow_forward(
         groups.offsets,
         groups.choices,
         y,
-        *activation[1:],
+        *activation.dropout,
         **groups.constants,
         D=x.shape[1],
         UNITS=w2.shape[2],
         OUT=w2.shape[1],
-        ACTIVATION=activation.name,
+        ACTIVATION=activation.function,
         HALVES=activation.halves,
-        BM=tile.height,
-        BD=tile.width,
-        BU=tile.depth // activation.halves,
-        **tile.options,
+        BM=tiling.height,
+        BD=tiling.width,
+        BU=tiling.depth // activation.halves,
+        **tiling.options,
     )
     return y
 
 
 @triton.jit(do_not_specialize=["threshold"])
 def _narrow_forward_kernel(
-    x: tl.tensor,
-    w1: tl.tensor,
-    b1: tl.tensor,
-    w2: tl.tensor,
-    b2: tl.tensor,
-    counts: tl.tensor,
-    offsets: tl.tensor,
-    choices: tl.tensor,
-    y: tl.tensor,
-    seed: tl.tensor,
-    threshold: tl.tensor,
-    scale: tl.tensor,
+    x: tl.tensor,  # [T, D]
+    w1: tl.tensor,  # [E, Z, D]
+    b1: tl.tensor,  # [E, Z]
+    w2: tl.tensor,  # [E, OUT, UNITS]
+    b2: tl.tensor,  # [E, OUT]
+    counts: tl.tensor,  # [E]
+    offsets: tl.tensor,  # [E + 1]
+    choices: tl.tensor,  # [rows]
+    y: tl.tensor,  # [rows, OUT]
+    seed: tl.tensor,  # [1], int64; None without dropout
+    threshold: tl.tensor,  # a scalar, as dropout.py defines it
+    scale: tl.tensor,  # a scalar: 1 / (1 - p)
     E: tl.constexpr,
     K: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -95,29 +95,29 @@ def _narrow_forward_kernel(
     BU: tl.constexpr,
 ) -> None:
     Z: tl.constexpr = UNITS * HALVES
-    expert, first, count = locate_tile(counts, offsets, tl.program_id(0), E, BM)
+    expert, first, count = locate_chunk(counts, offsets, tl.program_id(0), E, BM)
     if count > 0:
-        rows, used = tile_rows(first, count, BM)
-        d, d_exist = block(0, D, BD)
-        o, o_exist = block(0, OUT, BD)
-        x_tile = load_tile(x, source_rows(choices, rows, K), None, d, d_exist, D, DTYPE)
+        rows, used = row_block(first, count, BM)
+        d, d_mask = block(0, D, BD)
+        o, o_mask = block(0, OUT, BD)
+        x_tile = load_tile(x, source_rows(choices, rows, K), None, d, d_mask, D, DTYPE)
         own_w1, own_w2 = expert_pointer(w1, expert, Z * D), expert_pointer(w2, expert, OUT * UNITS)
         total = tl.zeros([BM, BD], tl.float32)
         if seed is not None:
             key = tl.load(seed)
         for start in range(0, UNITS, BU):
-            units, real = block(start, UNITS, BU)
-            columns, exist = unit_columns(start, UNITS, BU, HALVES)
-            up = load_tile(own_w1, columns, exist, d, d_exist, D, DTYPE)
-            down = load_tile(own_w2, o, o_exist, units, real, UNITS, DTYPE)
+            units, unit_mask = block(start, UNITS, BU)
+            columns, column_mask = unit_columns(start, UNITS, BU, HALVES)
+            up = load_tile(own_w1, columns, column_mask, d, d_mask, D, DTYPE)
+            down = load_tile(own_w2, o, o_mask, units, unit_mask, UNITS, DTYPE)
             both = dot(x_tile, tl.trans(up), None, PRECISION)
             if b1 is not None:
-                both += load_bias(b1, expert, columns, exist, Z)[None, :]
+                both += load_bias(b1, expert, columns, column_mask, Z)[None, :]
             z, values = split_halves(both, HALVES)
-            hidden, _, _ = activate(z, values, ACTIVATION, DTYPE)
+            hidden, _, _ = activate(z, values, ACTIVATION, HALVES, DTYPE)
             if seed is not None:
                 hidden *= dropout_factors(key, rows[:, None], units[None, :], threshold, scale)
             total = dot(narrow(hidden, DTYPE), tl.trans(down), total, PRECISION)
         if b2 is not None:
-            total += load_bias(b2, expert, o, o_exist, OUT)[None, :]
-        store_tile(y, rows, used, o, o_exist, OUT, total)
+            total += load_bias(b2, expert, o, o_mask, OUT)[None, :]
+        store_tile(y, rows, used, o, o_mask, OUT, total)

@@ -31,8 +31,8 @@ class Gradients(NamedTuple):
     b2: Tensor | None = None
 
 
-class Spans(NamedTuple):
-    """The rows in a piece, for the parts of w1 and w2, of b1, and of b2."""
+class ChunkRows(NamedTuple):
+    """The rows in a chunk, for the parts of w1 and w2, of b1, and of b2."""
 
     w: int
     b1: int
@@ -44,7 +44,7 @@ def sum_parts(
     parts: Gradients,
     grads: Gradients,
     slots: Tensor | None,
-    spans: Spans,
+    chunk_rows: ChunkRows,
 ) -> None:
     """Add up `parts` into `grads`, except where a part is the gradient itself."""
     tokens, k = (0, 1) if slots is None else slots.shape
@@ -53,7 +53,7 @@ def sum_parts(
         0 if part is grad or grad is None else grad.numel() // groups.experts
         for part, grad in zip(parts[2:], grads[2:], strict=True)
     )
-    token_programs, width_block = _token_tiles(tokens, width)
+    token_programs, width_block = _token_blocks(tokens, width)
     term_block = tile_size(terms, 4, 256)
     elements, bias_block = _ELEMENTS.value, _BIAS_BLOCK.value
     choice_programs = ceil_div(tokens * k, elements // term_block) if terms else 0
@@ -69,7 +69,7 @@ def sum_parts(
         slots,
         tokens,
         token_programs,
-        *spans,
+        *chunk_rows,
         E=groups.experts,
         K=k,
         D=width,
@@ -86,11 +86,11 @@ def sum_parts(
 def sum_choices(y: Tensor, weights: Tensor, slots: Tensor, out: Tensor) -> None:
     """The routing kernel of this name, for where the CUDA extension does not run."""
     (tokens, k), width = slots.shape, y.shape[1]
-    programs, columns = _token_tiles(tokens, width)
+    programs, columns = _token_blocks(tokens, width)
     launch(_sum_choices_kernel, programs, y, weights, slots, out, tokens, K=k, D=width, BD=columns)
 
 
-def _token_tiles(tokens: int, width: int) -> tuple[int, int]:
+def _token_blocks(tokens: int, width: int) -> tuple[int, int]:
     """The programs that _sum_token_rows needs, and the columns that each takes."""
     columns = tile_size(width, 16, 256)
     return ceil_div(tokens, _ELEMENTS.value // columns) * ceil_div(width, columns), columns
@@ -102,7 +102,7 @@ def _sum_choices_kernel(
     weights: tl.tensor,  # [tokens, K], float32
     slots: tl.tensor,  # [tokens, K], int64
     out: tl.tensor,  # [tokens, D]
-    tokens: tl.tensor,
+    tokens: tl.tensor,  # a scalar
     K: tl.constexpr,
     D: tl.constexpr,
     BD: tl.constexpr,
@@ -110,28 +110,30 @@ def _sum_choices_kernel(
     _sum_token_rows(tl.program_id(0), y, weights, out, slots, tokens, K, D, BD)
 
 
-@triton.jit(do_not_specialize=["tokens", "token_programs", "w_span", "b1_span", "b2_span"])
+@triton.jit(
+    do_not_specialize=["tokens", "token_programs", "w_chunk_rows", "b1_chunk_rows", "b2_chunk_rows"]
+)
 def _sum_parts_kernel(
-    x_parts: tl.tensor,
-    weights_parts: tl.tensor,
-    w1_parts: tl.tensor,
-    b1_parts: tl.tensor,
-    w2_parts: tl.tensor,
-    b2_parts: tl.tensor,
-    x_grad: tl.tensor,
-    weights_grad: tl.tensor,
-    w1_grad: tl.tensor,
-    b1_grad: tl.tensor,
-    w2_grad: tl.tensor,
-    b2_grad: tl.tensor,
-    counts: tl.tensor,
-    offsets: tl.tensor,
-    slots: tl.tensor,
-    tokens: tl.tensor,
+    x_parts: tl.tensor,  # [rows, D]
+    weights_parts: tl.tensor,  # [rows, TERMS]
+    w1_parts: tl.tensor,  # [chunks, W1]
+    b1_parts: tl.tensor,  # [chunks, B1]
+    w2_parts: tl.tensor,  # [chunks, W2]
+    b2_parts: tl.tensor,  # [chunks, B2]
+    x_grad: tl.tensor,  # [tokens, D]
+    weights_grad: tl.tensor,  # [tokens, K]
+    w1_grad: tl.tensor,  # [E, W1]
+    b1_grad: tl.tensor,  # [E, B1]
+    w2_grad: tl.tensor,  # [E, W2]
+    b2_grad: tl.tensor,  # [E, B2]
+    counts: tl.tensor,  # [E]
+    offsets: tl.tensor,  # [E + 1]
+    slots: tl.tensor,  # [tokens, K]
+    tokens: tl.tensor,  # a scalar, as are the next four
     token_programs: tl.tensor,
-    w_span: tl.tensor,
-    b1_span: tl.tensor,
-    b2_span: tl.tensor,
+    w_chunk_rows: tl.tensor,
+    b1_chunk_rows: tl.tensor,
+    b2_chunk_rows: tl.tensor,
     E: tl.constexpr,
     K: tl.constexpr,
     D: tl.constexpr,
@@ -145,11 +147,11 @@ def _sum_parts_kernel(
 ) -> None:
     """Each sum takes the next range of programs. A size of 0 skips it."""
     at = tl.program_id(0)
-    at = _sum_pieces(at, b1_parts, b1_grad, counts, offsets, b1_span, E, B1, _BIAS_BLOCK)
-    at = _sum_pieces(at, b2_parts, b2_grad, counts, offsets, b2_span, E, B2, _BIAS_BLOCK)
-    at = _sum_pieces(at, w1_parts, w1_grad, counts, offsets, w_span, E, W1, _ELEMENTS)
-    at = _sum_pieces(at, w2_parts, w2_grad, counts, offsets, w_span, E, W2, _ELEMENTS)
-    if D > 0:  # noqa: SIM102 (this test is the compiler's, the next the program's)
+    at = _sum_chunks(at, b1_parts, b1_grad, counts, offsets, b1_chunk_rows, E, B1, _BIAS_BLOCK)
+    at = _sum_chunks(at, b2_parts, b2_grad, counts, offsets, b2_chunk_rows, E, B2, _BIAS_BLOCK)
+    at = _sum_chunks(at, w1_parts, w1_grad, counts, offsets, w_chunk_rows, E, W1, _ELEMENTS)
+    at = _sum_chunks(at, w2_parts, w2_grad, counts, offsets, w_chunk_rows, E, W2, _ELEMENTS)
+    if D > 0:  # noqa: SIM102 (this test is made when compiling, and the next when running)
         if (at >= 0) & (at < token_programs):
             _sum_token_rows(at, x_parts, None, x_grad, slots, tokens, K, D, BD)
     if TERMS > 0:  # noqa: SIM102
@@ -160,13 +162,13 @@ def _sum_parts_kernel(
 
 
 @triton.jit
-def _sum_pieces(
+def _sum_chunks(
     program: tl.tensor,
     parts: tl.tensor,
     grad: tl.tensor,
     counts: tl.tensor,
     offsets: tl.tensor,
-    span: tl.tensor,
+    chunk_rows: tl.tensor,
     E: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -177,16 +179,16 @@ def _sum_pieces(
     if SIZE > 0:  # noqa: SIM102
         if (program >= 0) & (program < E * BLOCKS):
             expert = (program // BLOCKS).to(tl.int64)
-            columns, exist = block((program % BLOCKS).to(tl.int64) * BLOCK, SIZE, BLOCK)
-            first = tl.load(offsets + expert) // span + expert
-            count = tl.cdiv(tl.load(counts + expert), span).to(tl.int32)
+            columns, column_mask = block((program % BLOCKS).to(tl.int64) * BLOCK, SIZE, BLOCK)
+            first = tl.load(offsets + expert) // chunk_rows + expert
+            count = tl.cdiv(tl.load(counts + expert), chunk_rows).to(tl.int32)
             total = tl.zeros([AT_ONCE, BLOCK], tl.float32)
             for start in range(0, count, AT_ONCE):
-                piece = start + tl.arange(0, AT_ONCE)
+                chunk = start + tl.arange(0, AT_ONCE)
                 total += load_tile(
-                    parts, first + piece, piece < count, columns, exist, SIZE, tl.float32
+                    parts, first + chunk, chunk < count, columns, column_mask, SIZE, tl.float32
                 )
-            store(grad + expert * SIZE + columns, tl.sum(total, 0), exist)
+            store(grad + expert * SIZE + columns, tl.sum(total, 0), column_mask)
     return program - E * BLOCKS
 
 
@@ -206,15 +208,15 @@ def _sum_token_rows(
     BLOCKS: tl.constexpr = triton.cdiv(D, BD)
     AT_ONCE: tl.constexpr = _ELEMENTS // BD
     tokens = (program // BLOCKS).to(tl.int64) * AT_ONCE + tl.arange(0, AT_ONCE)
-    columns, exist = block(program % BLOCKS * BD, D, BD)
+    columns, column_mask = block(program % BLOCKS * BD, D, BD)
     total = tl.zeros([AT_ONCE, BD], tl.float32)
     for j in range(K):
         rows = tl.load(slots + tokens * K + j, tokens < num_tokens, -1)
-        tile = load_tile(parts, rows, rows >= 0, columns, exist, D, tl.float32)
+        tile = load_tile(parts, rows, rows >= 0, columns, column_mask, D, tl.float32)
         if weights is not None:
             tile *= tl.load(weights + tokens * K + j, rows >= 0, 0.0)[:, None]
         total += tile
-    store_tile(out, tokens, tokens < num_tokens, columns, exist, D, total)
+    store_tile(out, tokens, tokens < num_tokens, columns, column_mask, D, total)
 
 
 @triton.jit
@@ -233,6 +235,6 @@ def _sum_row_terms(
     rows = tl.load(slots + choices, choices < num_choices, -1)
     total = tl.zeros([AT_ONCE, BT], tl.float32)
     for start in range(0, TERMS, BT):
-        terms, exist = block(start, TERMS, BT)
-        total += load_tile(parts, rows, rows >= 0, terms, exist, TERMS, tl.float32)
+        terms, column_mask = block(start, TERMS, BT)
+        total += load_tile(parts, rows, rows >= 0, terms, column_mask, TERMS, tl.float32)
     store(grad + choices, tl.sum(total, 1), choices < num_choices)

@@ -18,13 +18,13 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
     block,
     load_bias,
     load_tile,
-    locate_tile,
+    locate_chunk,
+    row_block,
     source_rows,
     store_tile,
-    tile_rows,
 )
 from fusemoe_kernels.ops.experts.gpu.tables import Biases, Weights, expert_pointer
-from fusemoe_kernels.ops.experts.gpu.tiles import Tile, grouped_tile, inner_splits
+from fusemoe_kernels.ops.experts.gpu.tilings import Tiling, grouped_tiling, inner_splits
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
 from fusemoe_kernels.runtime.triton_products import dot
 
@@ -39,25 +39,25 @@ def product(
     transposed: bool,
     gather: bool = False,
     activation: Activation = NO_ACTIVATION,
-    kept: Tensor | None = None,
+    preactivations: Tensor | None = None,
 ) -> None:
     """out = activation(source @ weight[e] + bias[e]), or the same with weight[e].T.
 
-    With `gather`, `source` has a row for each token. `kept` receives the pre-activations.
-    The unused rows of `kept`, or of `out` if there is no activation, are set to 0.
+    With `gather`, `source` has a row for each token. The unused rows of `preactivations`, or of
+    `out` if there is no activation, are set to 0.
     """
     inner, units = source.shape[1], out.shape[1]
     # Larger tiles would spill in an activation, or on cards whose operands pass through registers.
-    broad = activation.name is None and units > 128 and groups.card.architecture == 90
-    tile = grouped_tile("broad product" if broad else "product", groups, weight, source, weight)
-    if bias is None and activation.name is None:  # it needs no cap, under which ptxas spills
-        tile = tile._replace(registers=None)
+    broad = activation.function is None and units > 128 and groups.card.architecture == 90
+    tiling = grouped_tiling("broad product" if broad else "product", groups, weight, source, weight)
+    if bias is None and activation.function is None:  # it needs no cap, under which ptxas spills
+        tiling = tiling._replace(registers=None)
     choices = groups.choices if gather else None
-    partials, splits = split_product(groups, tile, source, weight, choices, transposed)
-    unit_block = tile.width // activation.halves
+    partials, splits = split_product(groups, tiling, source, weight, choices, transposed)
+    unit_block = tiling.width // activation.halves
     launch(
         _product_kernel,
-        groups.pieces(tile.height) * ceil_div(units, unit_block),
+        groups.chunks(tiling.height) * ceil_div(units, unit_block),
         source,
         weight,
         bias,
@@ -66,26 +66,26 @@ def product(
         groups.offsets,
         choices,
         out,
-        kept,
+        preactivations,
         groups.rows,
-        *activation[1:],
+        *activation.dropout,
         **groups.constants_for(gather),
         INNER=inner,
         UNITS=units,
         TRANSPOSED=transposed,
         SPLITS=splits,
-        ACTIVATION=activation.name,
+        ACTIVATION=activation.function,
         HALVES=activation.halves,
-        BM=tile.height,
+        BM=tiling.height,
         BU=unit_block,
-        BI=tile.depth,
-        **tile.options,
+        BI=tiling.depth,
+        **tiling.options,
     )
 
 
 def split_product(
     groups: Groups,
-    tile: Tile,
+    tiling: Tiling,
     source: Tensor,
     weight: Weights,
     choices: Tensor | None,
@@ -93,13 +93,13 @@ def split_product(
 ) -> tuple[Tensor | None, int]:
     """Products [rows, splits * outer] over slices of a long inner dimension, if any; and splits."""
     inner, outer = source.shape[1], weight.shape[1 if transposed else 2]
-    splits = inner_splits(groups, tile, inner, outer)
+    splits = inner_splits(groups, tiling, inner, outer)
     if splits == 1:
         return None, 1
     partials = groups.new_rows(splits * outer, torch.float32)
     launch(
         _split_product_kernel,
-        groups.pieces(tile.height) * splits * ceil_div(outer, tile.width),
+        groups.chunks(tiling.height) * splits * ceil_div(outer, tiling.width),
         source,
         weight,
         groups.counts,
@@ -111,22 +111,22 @@ def split_product(
         OUTER=outer,
         TRANSPOSED=transposed,
         SPLITS=splits,
-        BM=tile.height,
-        BN=tile.width,
-        BI=tile.depth,
-        **tile.options,
+        BM=tiling.height,
+        BN=tiling.width,
+        BI=tiling.depth,
+        **tiling.options,
     )
     return partials, splits
 
 
 @triton.jit
 def multiply(
-    source: tl.tensor,
-    rows: tl.tensor,
-    weight: tl.tensor,
+    source: tl.tensor,  # [any, INNER]
+    rows: tl.tensor,  # [M]
+    weight: tl.tensor,  # [E, INNER, OUTER], or [E, OUTER, INNER] if TRANSPOSED
     expert: tl.tensor,
-    columns: tl.tensor,
-    exist: tl.tensor,
+    columns: tl.tensor,  # [N]
+    column_mask: tl.tensor,  # [N]
     begin: tl.tensor,
     end: tl.tensor,
     INNER: tl.constexpr,
@@ -136,44 +136,48 @@ def multiply(
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """source[rows, begin:end] @ weight[expert, begin:end, columns], rounding in registers."""
+    """source[rows, begin:end] @ weight[expert, begin:end, columns], with operands in DTYPE."""
     matrix = expert_pointer(weight, expert, INNER * OUTER)
     total = tl.zeros([rows.shape[0], columns.shape[0]], tl.float32)
     for start in range(begin, end, BI):
-        inner, inside = block(start, INNER, BI)
-        left = load_tile(source, rows, None, inner, inside, INNER, DTYPE)
+        inner, inner_mask = block(start, INNER, BI)
+        left = load_tile(source, rows, None, inner, inner_mask, INNER, DTYPE)
         if TRANSPOSED:
-            right = tl.trans(load_tile(matrix, columns, exist, inner, inside, INNER, DTYPE))
+            right = tl.trans(
+                load_tile(matrix, columns, column_mask, inner, inner_mask, INNER, DTYPE)
+            )
         else:
-            right = load_tile(matrix, inner, inside, columns, exist, OUTER, DTYPE)
+            right = load_tile(matrix, inner, inner_mask, columns, column_mask, OUTER, DTYPE)
         total = dot(left, right, total, PRECISION)
     return total
 
 
 @triton.jit
 def sum_splits(
-    partials: tl.tensor,
-    rows: tl.tensor,
-    used: tl.tensor,
-    columns: tl.tensor,
-    exist: tl.tensor,
+    partials: tl.tensor,  # [any, SPLITS, OUTER]
+    rows: tl.tensor,  # [M]
+    used: tl.tensor,  # [M]
+    columns: tl.tensor,  # [N]
+    column_mask: tl.tensor,  # [N]
     OUTER: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> tl.tensor:
     total = tl.zeros([rows.shape[0], columns.shape[0]], tl.float32)
     for split in range(SPLITS):
-        total += load_tile(partials, rows * SPLITS + split, used, columns, exist, OUTER, tl.float32)
+        total += load_tile(
+            partials, rows * SPLITS + split, used, columns, column_mask, OUTER, tl.float32
+        )
     return total
 
 
 @triton.jit
 def _split_product_kernel(
-    source: tl.tensor,
-    weight: tl.tensor,
-    counts: tl.tensor,
-    offsets: tl.tensor,
-    choices: tl.tensor,
-    partials: tl.tensor,
+    source: tl.tensor,  # [rows, INNER], or [T, INNER] with `choices`
+    weight: tl.tensor,  # [E, INNER, OUTER], or [E, OUTER, INNER] if TRANSPOSED
+    counts: tl.tensor,  # [E]
+    offsets: tl.tensor,  # [E + 1]
+    choices: tl.tensor,  # [rows], or None
+    partials: tl.tensor,  # [rows, SPLITS, OUTER], float32
     E: tl.constexpr,
     K: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -189,34 +193,34 @@ def _split_product_kernel(
     BLOCKS: tl.constexpr = triton.cdiv(OUTER, BN)
     SLICE: tl.constexpr = triton.cdiv(INNER, SPLITS * BI) * BI
     program = tl.program_id(0)
-    expert, first, count = locate_tile(counts, offsets, program // (BLOCKS * SPLITS), E, BM)
+    expert, first, count = locate_chunk(counts, offsets, program // (BLOCKS * SPLITS), E, BM)
     if count > 0:
-        rows, used = tile_rows(first, count, BM)
-        columns, exist = block(program % BLOCKS * BN, OUTER, BN)
+        rows, used = row_block(first, count, BM)
+        columns, column_mask = block(program % BLOCKS * BN, OUTER, BN)
         split = program // BLOCKS % SPLITS
         begin = split * SLICE
         total = multiply(
-            source, source_rows(choices, rows, K), weight, expert, columns, exist,
+            source, source_rows(choices, rows, K), weight, expert, columns, column_mask,
             begin, tl.minimum(begin + SLICE, INNER), INNER, OUTER, TRANSPOSED, BI, DTYPE, PRECISION,
         )  # fmt: skip
-        store_tile(partials, rows * SPLITS + split, used, columns, exist, OUTER, total)
+        store_tile(partials, rows * SPLITS + split, used, columns, column_mask, OUTER, total)
 
 
 @triton.jit(do_not_specialize=["num_rows", "threshold"])
 def _product_kernel(
-    source: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    partials: tl.tensor,
-    counts: tl.tensor,
-    offsets: tl.tensor,
-    choices: tl.tensor,
-    out: tl.tensor,
-    kept: tl.tensor,
-    num_rows: tl.tensor,
-    seed: tl.tensor,
-    threshold: tl.tensor,
-    scale: tl.tensor,
+    source: tl.tensor,  # [rows, INNER], or [T, INNER] with `choices`
+    weight: tl.tensor,  # [E, INNER, OUTER], or [E, OUTER, INNER] if TRANSPOSED
+    bias: tl.tensor,  # [E, OUTER], where OUTER = HALVES * UNITS
+    partials: tl.tensor,  # [rows, SPLITS, OUTER], if split_product has multiplied
+    counts: tl.tensor,  # [E]
+    offsets: tl.tensor,  # [E + 1]
+    choices: tl.tensor,  # [rows], or None
+    out: tl.tensor,  # [rows, UNITS]
+    preactivations: tl.tensor,  # [rows, OUTER]
+    num_rows: tl.tensor,  # a scalar
+    seed: tl.tensor,  # [1], int64; None without dropout
+    threshold: tl.tensor,  # a scalar, as dropout.py defines it
+    scale: tl.tensor,  # a scalar: 1 / (1 - p)
     E: tl.constexpr,
     K: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -233,9 +237,9 @@ def _product_kernel(
 ) -> None:
     BLOCKS: tl.constexpr = triton.cdiv(UNITS, BU)
     OUTER: tl.constexpr = UNITS * HALVES
-    expert, first, count = locate_tile(counts, offsets, tl.program_id(0) // BLOCKS, E, BM)
+    expert, first, count = locate_chunk(counts, offsets, tl.program_id(0) // BLOCKS, E, BM)
     start = tl.program_id(0) % BLOCKS * BU
-    units, real = block(start, UNITS, BU)
+    units, unit_mask = block(start, UNITS, BU)
 
     if count < BM:  # unused rows reach to the next expert's first, or to the end
         spare, end = (
@@ -245,32 +249,34 @@ def _product_kernel(
         unused = (spare >= first + count) & (spare < end)
         zeros = tl.zeros([BM, BU], tl.float32)
         if ACTIVATION is None:
-            store_tile(out, spare, unused, units, real, UNITS, zeros)
-        elif kept is not None:
+            store_tile(out, spare, unused, units, unit_mask, UNITS, zeros)
+        elif preactivations is not None:
             for half in tl.static_range(HALVES):
-                store_tile(kept + half * UNITS, spare, unused, units, real, OUTER, zeros)
+                store_tile(
+                    preactivations + half * UNITS, spare, unused, units, unit_mask, OUTER, zeros
+                )
 
     if count > 0:
-        rows, used = tile_rows(first, count, BM)
-        columns, exist = unit_columns(start, UNITS, BU, HALVES)
+        rows, used = row_block(first, count, BM)
+        columns, column_mask = unit_columns(start, UNITS, BU, HALVES)
         if partials is not None:
-            total = sum_splits(partials, rows, used, columns, exist, OUTER, SPLITS)
+            total = sum_splits(partials, rows, used, columns, column_mask, OUTER, SPLITS)
         else:
             total = multiply(
-                source, source_rows(choices, rows, K), weight, expert, columns, exist,
+                source, source_rows(choices, rows, K), weight, expert, columns, column_mask,
                 0, INNER, INNER, OUTER, TRANSPOSED, BI, DTYPE, PRECISION,
             )  # fmt: skip
         if bias is not None:
-            total += load_bias(bias, expert, columns, exist, OUTER)[None, :]
+            total += load_bias(bias, expert, columns, column_mask, OUTER)[None, :]
         result, values = split_halves(total, HALVES)
-        if kept is not None:
-            store_tile(kept, rows, used, units, real, OUTER, result)
+        if preactivations is not None:
+            store_tile(preactivations, rows, used, units, unit_mask, OUTER, result)
             if HALVES == 2:
-                store_tile(kept + UNITS, rows, used, units, real, OUTER, values)
+                store_tile(preactivations + UNITS, rows, used, units, unit_mask, OUTER, values)
         if ACTIVATION is not None:
-            result, _, _ = activate(result, values, ACTIVATION, DTYPE)
+            result, _, _ = activate(result, values, ACTIVATION, HALVES, DTYPE)
         if seed is not None:
             result *= dropout_factors(
                 tl.load(seed), rows[:, None], units[None, :], threshold, scale
             )
-        store_tile(out, rows, used, units, real, UNITS, result)
+        store_tile(out, rows, used, units, unit_mask, UNITS, result)

@@ -72,7 +72,10 @@ def _with_tables(found: list[Any], addresses: list[int]) -> list[Any]:
 
 
 @triton.jit
-def _write_table_kernel(table: tl.tensor, addresses: tl.tuple) -> None:
+def _write_table_kernel(
+    table: tl.tensor,  # [at least len(addresses)], int64
+    addresses: tl.tuple,  # of scalars
+) -> None:
     for i in tl.static_range(len(addresses)):
         tl.store(table + i, addresses[i])
 

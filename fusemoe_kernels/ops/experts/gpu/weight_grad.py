@@ -10,11 +10,11 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
     Groups,
     load_rows,
     load_tile,
-    locate_stretch,
+    locate_long_chunk,
     source_rows,
     store_tile,
 )
-from fusemoe_kernels.ops.experts.gpu.tiles import grouped_tile, stretch_span
+from fusemoe_kernels.ops.experts.gpu.tilings import grouped_tiling, long_chunk_rows
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
 from fusemoe_kernels.runtime.triton_products import dot
 
@@ -27,32 +27,33 @@ class Layer(NamedTuple):
     gradient: Tensor
 
 
-def weight_parts(
+def weight_grad_parts(
     groups: Groups, first: Layer | None, second: Layer | None, gather: bool
 ) -> tuple[Tensor | None, Tensor | None, int]:
-    """The parts of both layers' gradients, the second one transposed; and their span.
+    """The parts of both layers' gradients, the second one transposed; and a chunk's rows.
 
     With `gather`, `right` has a row for each token. The layers' operands agree in dtype.
     """
     one, other = first or second, second or first  # a missing layer gets no programs
     if one is None or other is None:
         return None, None, 1
-    tile = grouped_tile("weight gradient", groups, one.gradient, *one[:2], *other[:2])
+    tiling = grouped_tiling("weight gradient", groups, one.gradient, *one[:2], *other[:2])
     if gather:  # Triton shares the stages between the indices and the rows that they point to
-        tile = tile._replace(stages=2 * tile.stages - 1)
+        tiling = tiling._replace(stages=2 * tiling.stages - 1)
     first_blocks, second_blocks = (
-        ceil_div(layer.left.shape[1], tile.height) * ceil_div(layer.right.shape[1], tile.width)
+        ceil_div(layer.left.shape[1], tiling.height) * ceil_div(layer.right.shape[1], tiling.width)
         if layer
         else 0
         for layer in (first, second)
     )
-    span = stretch_span(groups, first_blocks + second_blocks)
+    chunk_rows = long_chunk_rows(groups, first_blocks + second_blocks)
     first_parts, second_parts = (
-        groups.stretch_parts(layer.gradient, span) if layer else None for layer in (first, second)
+        groups.long_chunk_parts(layer.gradient, chunk_rows) if layer else None
+        for layer in (first, second)
     )
     launch(
         _weight_grad_kernel,
-        groups.pieces(span) * (first_blocks + second_blocks),
+        groups.chunks(chunk_rows) * (first_blocks + second_blocks),
         *one[:2],
         first_parts,
         *other[:2],
@@ -60,7 +61,7 @@ def weight_parts(
         groups.counts,
         groups.offsets,
         groups.choices if gather else None,
-        span,
+        chunk_rows,
         **groups.constants,
         M1=one.left.shape[1],
         N1=one.right.shape[1],
@@ -68,26 +69,26 @@ def weight_parts(
         N2=other.right.shape[1],
         BLOCKS1=first_blocks,
         BLOCKS2=second_blocks,
-        BM=tile.height,
-        BN=tile.width,
-        BR=tile.depth,
-        **tile.options,
+        BM=tiling.height,
+        BN=tiling.width,
+        BR=tiling.depth,
+        **tiling.options,
     )
-    return first_parts, second_parts, span
+    return first_parts, second_parts, chunk_rows
 
 
-@triton.jit(do_not_specialize=["span"])
+@triton.jit(do_not_specialize=["chunk_rows"])
 def _weight_grad_kernel(
-    left1: tl.tensor,
-    right1: tl.tensor,
-    parts1: tl.tensor,
-    left2: tl.tensor,
-    right2: tl.tensor,
-    parts2: tl.tensor,
-    counts: tl.tensor,
-    offsets: tl.tensor,
-    choices: tl.tensor,
-    span: tl.tensor,
+    left1: tl.tensor,  # [rows, M1]
+    right1: tl.tensor,  # [rows, N1], or [T, N1] with `choices`
+    parts1: tl.tensor,  # [chunks, M1, N1]
+    left2: tl.tensor,  # [rows, M2]
+    right2: tl.tensor,  # [rows, N2], or [T, N2] with `choices`
+    parts2: tl.tensor,  # [chunks, N2, M2]
+    counts: tl.tensor,  # [E]
+    offsets: tl.tensor,  # [E + 1]
+    choices: tl.tensor,  # [rows], or None
+    chunk_rows: tl.tensor,  # a scalar
     E: tl.constexpr,
     K: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -103,9 +104,9 @@ def _weight_grad_kernel(
     BR: tl.constexpr,
 ) -> None:
     """Both layers go through one loop: a loop each would take shared memory twice."""
-    piece, index = tl.program_id(0) // (BLOCKS1 + BLOCKS2), tl.program_id(0) % (BLOCKS1 + BLOCKS2)
-    _, first, count, owed = locate_stretch(counts, offsets, piece, span, E, BR)
-    if owed:
+    chunk, index = tl.program_id(0) // (BLOCKS1 + BLOCKS2), tl.program_id(0) % (BLOCKS1 + BLOCKS2)
+    _, first, count, has_part = locate_long_chunk(counts, offsets, chunk, chunk_rows, E, BR)
+    if has_part:
         second = index >= BLOCKS1
         if second:
             left, right, index = left2, right2, index - BLOCKS1
@@ -114,8 +115,8 @@ def _weight_grad_kernel(
         height, width = tl.where(second, M2, M1), tl.where(second, N2, N1)
         m = index // tl.cdiv(width, BN) * BM + tl.arange(0, BM)
         n = index % tl.cdiv(width, BN) * BN + tl.arange(0, BN)
-        m_exist = (m < height) | (M1 % BM + M2 % BM == 0)
-        n_exist = (n < width) | (N1 % BN + N2 % BN == 0)
+        m_mask = (m < height) | (M1 % BM + M2 % BM == 0)
+        n_mask = (n < width) | (N1 % BN + N2 % BN == 0)
         left, right = left + first * height, right + n
         if choices is None:
             right += first * width
@@ -126,18 +127,18 @@ def _weight_grad_kernel(
         steps = tl.arange(0, BR)
         if rest > 0:
             sources = source_rows(choices, tl.minimum(steps, rest - 1), K)
-            left_tile = load_tile(left, steps, steps < rest, m, m_exist, height, DTYPE)
-            right_tile = load_rows(right, n_exist, sources, steps < rest, width, DTYPE)
+            left_tile = load_tile(left, steps, steps < rest, m, m_mask, height, DTYPE)
+            right_tile = load_rows(right, n_mask, sources, steps < rest, width, DTYPE)
             total = dot(tl.trans(right_tile), left_tile, None, PRECISION)
         if count > rest:  # ptxas serializes the products of a loop that might not run
             for start in range(rest, count, BR):
                 sources = source_rows(choices, start + steps, K)
                 step_left = left + tl.cast(start, tl.int64) * height
-                left_tile = load_tile(step_left, steps, None, m, m_exist, height, DTYPE)
-                right_tile = load_rows(right, n_exist, sources, None, width, DTYPE)
+                left_tile = load_tile(step_left, steps, None, m, m_mask, height, DTYPE)
+                right_tile = load_rows(right, n_mask, sources, None, width, DTYPE)
                 total = dot(tl.trans(right_tile), left_tile, total, PRECISION)
 
-        at = piece.to(tl.int64) * height * width
+        at = chunk.to(tl.int64) * height * width
         if second:
             if parts2 is not None:
                 store_tile(parts2 + at, n, n < N2, m, m < M2, M2, total)

@@ -1,4 +1,4 @@
-"""Every tile that is shipped, and the choices that follow from shapes and the card alone."""
+"""Every tiling that is shipped, and the choices that follow from shapes and the card alone."""
 
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ SMALL_PRODUCT = 2**30  # multiply-adds, up to which a launch costs more than a b
 SHORTEST_SLICE = 1024  # of an inner dimension that is split
 
 
-class Tile(NamedTuple):
+class Tiling(NamedTuple):
     """A program makes `height` x `width` results, and sums `depth` terms at a step."""
 
     height: int
@@ -37,56 +37,64 @@ class Tile(NamedTuple):
 # "portable" replaces them where it is listed. "large float32" is for sm_90 too: the larger a tile,
 # the more products each split of a float32 number serves.
 _FEW_ROWS_PRODUCT = {
-    "fast": Tile(16, 64, 128, 4, 3),
-    "float32": Tile(16, 64, 64, 4, 3),
-    "odd": Tile(16, 64, 32, 4, 3),
+    "fast": Tiling(16, 64, 128, 4, 3),
+    "float32": Tiling(16, 64, 64, 4, 3),
+    "odd": Tiling(16, 64, 32, 4, 3),
 }
 _SQUARE = {
-    "fast": Tile(128, 128, 64, 8, 3, 128),
-    "portable": Tile(128, 128, 64, 8, 3),
-    "float32": Tile(64, 64, 32, 4, 3),
-    "large float32": Tile(128, 128, 32, 8, 3),
-    "odd": Tile(32, 64, 32, 4, 3),
+    "fast": Tiling(128, 128, 64, 8, 3, 128),
+    "portable": Tiling(128, 128, 64, 8, 3),
+    "float32": Tiling(64, 64, 32, 4, 3),
+    "large float32": Tiling(128, 128, 32, 8, 3),
+    "odd": Tiling(32, 64, 32, 4, 3),
 }
 GROUPED = {
     "product": _SQUARE,
     "broad product": _SQUARE
-    | {"fast": Tile(128, 256, 64, 8, 3), "float32": Tile(128, 64, 32, 4, 3)},
+    | {"fast": Tiling(128, 256, 64, 8, 3), "float32": Tiling(128, 64, 32, 4, 3)},
     "hidden gradient": _SQUARE
-    | {"fast": Tile(64, 128, 64, 4, 3), "portable": Tile(64, 128, 64, 8, 3)},
-    "weight gradient": _SQUARE | {"float32": Tile(128, 64, 32, 4, 3)},
+    | {"fast": Tiling(64, 128, 64, 4, 3), "portable": Tiling(64, 128, 64, 8, 3)},
+    "weight gradient": _SQUARE | {"float32": Tiling(128, 64, 32, 4, 3)},
 }
 GROUPED_FEW_ROWS = {
     "product": _FEW_ROWS_PRODUCT,
     "broad product": _FEW_ROWS_PRODUCT,
     "hidden gradient": _FEW_ROWS_PRODUCT,
     "weight gradient": {
-        "fast": Tile(64, 128, 16, 4, 1),
-        "float32": Tile(64, 128, 16, 4, 1),
-        "odd": Tile(32, 128, 16, 4, 1),
+        "fast": Tiling(64, 128, 16, 4, 1),
+        "float32": Tiling(64, 128, 16, 4, 1),
+        "odd": Tiling(32, 128, 16, 4, 1),
     },
 }
 
 # A narrow tile serves tokens up to its width. Forward, a program takes `height` rows through
 # `depth` hidden units at a step. Backward, it takes `height` hidden units through `depth` rows at a
 # step. Here "float32" means float32 products, and "mixed" operands are rounded to 16 bits.
-_MODEST = (Tile(64, 64, 32, 4, 2), Tile(64, 128, 32, 4, 2))
+_MODEST = (Tiling(64, 64, 32, 4, 2), Tiling(64, 128, 32, 4, 2))
 NARROW = {
     "forward": {
-        "fast": (Tile(128, 64, 64, 4, 2), Tile(128, 128, 64, 8, 2, 128), Tile(128, 256, 64, 8, 2)),
-        "portable": (Tile(128, 64, 64, 4, 2), Tile(128, 128, 64, 8, 2), Tile(64, 256, 32, 4, 2)),
+        "fast": (
+            Tiling(128, 64, 64, 4, 2),
+            Tiling(128, 128, 64, 8, 2, 128),
+            Tiling(128, 256, 64, 8, 2),
+        ),
+        "portable": (
+            Tiling(128, 64, 64, 4, 2),
+            Tiling(128, 128, 64, 8, 2),
+            Tiling(64, 256, 32, 4, 2),
+        ),
         "mixed": _MODEST,
         "odd": _MODEST,
-        "float32": (Tile(32, 64, 32, 4, 2), Tile(64, 128, 32, 4, 2)),
-        "portable float32": (Tile(32, 64, 32, 4, 2), Tile(32, 128, 32, 4, 2)),
+        "float32": (Tiling(32, 64, 32, 4, 2), Tiling(64, 128, 32, 4, 2)),
+        "portable float32": (Tiling(32, 64, 32, 4, 2), Tiling(32, 128, 32, 4, 2)),
     },
     "backward": {
-        "fast": (Tile(64, 64, 64, 4, 5), Tile(64, 128, 64, 4, 3)),
+        "fast": (Tiling(64, 64, 64, 4, 5), Tiling(64, 128, 64, 4, 3)),
         "portable": _MODEST[:1],
-        "mixed": (Tile(64, 64, 64, 4, 2), Tile(64, 128, 64, 4, 1)),
+        "mixed": (Tiling(64, 64, 64, 4, 2), Tiling(64, 128, 64, 4, 1)),
         "portable mixed": _MODEST,
         "odd": _MODEST[:1],
-        "float32": (Tile(32, 64, 32, 4, 2),),
+        "float32": (Tiling(32, 64, 32, 4, 2),),
     },
 }
 
@@ -104,20 +112,20 @@ def is_large(groups: Groups, weight: Weights) -> bool:
     return groups.rows > CAST_ROWS * groups.experts and not is_small(groups, weight)
 
 
-def grouped_tile(job: str, groups: Groups, layer: Weights, *operands: Tensor | Table) -> Tile:
+def grouped_tiling(job: str, groups: Groups, layer: Weights, *operands: Tensor | Table) -> Tiling:
     """`layer` gives the product's size, and `operands` its kind."""
-    tiles = (GROUPED_FEW_ROWS if has_few_rows(groups) else GROUPED)[job]
+    tilings = (GROUPED_FEW_ROWS if has_few_rows(groups) else GROUPED)[job]
     kind = _kind(groups, operands)
     split = groups.dtype == torch.float32 and groups.constants["PRECISION"] != "tf32"
     if split and kind == "float32" and groups.card.architecture == 90 and is_large(groups, layer):
         kind = "large float32"
-    return tiles.get(kind, tiles["fast"])
+    return tilings.get(kind, tilings["fast"])
 
 
-def narrow_tile(
+def narrow_tiling(
     job: str, groups: Groups, activation: Activation, x: Tensor, w1: Weights, w2: Weights
-) -> Tile | None:
-    """The tile that keeps the hidden layer on chip, or None if grouped products do better."""
+) -> Tiling | None:
+    """The tiling that keeps the hidden layer on chip, or None if grouped products do better."""
     if has_few_rows(groups) and w1.shape[1] > 2048:
         return None  # a forward program would stream a huge expert through one multiprocessor
     if job == "backward" and activation.halves > 1:
@@ -132,32 +140,32 @@ def narrow_tile(
     if groups.card.architecture != 90 and f"portable {kind}" in NARROW[job]:
         kind = f"portable {kind}"
     width = max(x.shape[1], w2.shape[1])
-    for tile in NARROW[job].get(kind, NARROW[job]["fast"]):
-        if width <= tile.width:
-            return tile
+    for tiling in NARROW[job].get(kind, NARROW[job]["fast"]):
+        if width <= tiling.width:
+            return tiling
     return None
 
 
-def inner_splits(groups: Groups, tile: Tile, inner: int, outer: int) -> int:
+def inner_splits(groups: Groups, tiling: Tiling, inner: int, outer: int) -> int:
     """How many programs share a product's inner dimension, so that no multiprocessor idles."""
-    row_tiles = min(groups.rows, max(groups.experts, groups.rows // tile.height))
-    programs = max(row_tiles * ceil_div(outer, tile.width), 1)
+    row_blocks = min(groups.rows, max(groups.experts, groups.rows // tiling.height))
+    programs = max(row_blocks * ceil_div(outer, tiling.width), 1)
     enough = groups.card.processors * (8 if has_few_rows(groups) else 1)
     return min(tile_size(enough // programs, 1, 16), max(inner // SHORTEST_SLICE, 1))
 
 
-def stretch_span(groups: Groups, programs: int) -> int:
+def long_chunk_rows(groups: Groups, programs: int) -> int:
     """The most rows that one of a weight gradient's `programs` for each expert should sum.
 
-    Cutting an expert's rows fills the card and evens out skewed routing, but each piece costs a
+    Cutting an expert's rows fills the card and evens out skewed routing, but each chunk costs a
     float32 copy of the weights. More than all rows means no cut.
     """
     processors, share = groups.card.processors, groups.rows // groups.experts
     if programs >= processors // 2 or groups.rows <= 1024 or share < 128:
         return groups.rows + 1
-    pieces = max(2 * processors // (max(programs, 1) * groups.experts), 1)
-    # Half a piece of slack, so that an expert just above its share needs no further piece.
-    return max(2 * share // (2 * pieces - 1), 256)
+    chunks = max(2 * processors // (max(programs, 1) * groups.experts), 1)
+    # Half a chunk of slack, so that an expert just above its share needs no further chunk.
+    return max(2 * share // (2 * chunks - 1), 256)
 
 
 def _kind(groups: Groups, operands: tuple[Tensor | Table, ...]) -> str:
