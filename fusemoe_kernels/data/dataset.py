@@ -56,7 +56,8 @@ def read_tables(
     """Read events and labels, in any order of rows, as one sample for each row of the labels.
 
     A sample sees its subject's events up to and including its prediction time. Later events count
-    in nothing, not even in the choice of codes. Repeats of a code at one time are averaged.
+    in nothing, not even in the choice of codes. Repeats of a code at one time are averaged. Texts
+    that differ only in letter case are one category. A cell such as `NA`, `NaN` or `null` is empty.
 
     A table is a CSV file (UTF-8; comma, semicolon, tab or bar; plain or `.gz`), a Parquet file, a
     folder of those at any depth, a pandas or polars DataFrame, or a list of any of these.
@@ -64,9 +65,10 @@ def read_tables(
     Args:
         events: A long table has `subject_id`, `time`, `code` and any of `numeric_value`,
             `text_value` and `embedding`, as in MEDS. A wide one has no `code`, and a column for
-            each variable. An empty time means static. It may be None if there is `static`.
+            each variable. An empty time means static. A vector is a list, or a text such as
+            `"[0.1, -2]"`. It may be None if there is `static`.
         labels: A table of `subject_id`, an optional `prediction_time`, and `boolean_value`,
-            `integer_value`, `float_value`, `categorical_value` or one column of another name.
+            `integer_value`, `float_value`, `categorical_value`, `label` or just one other column.
             Without a prediction time, a sample is predicted at its subject's last event. None
             gives one such sample for each subject.
         static: A table like `events` that needs no time, with one row for each subject if wide.
@@ -78,7 +80,7 @@ def read_tables(
             `"LAB//*"`, and codes in no modality are left out. A modality's static codes and its
             vectors are split off, as `name_static` and `name_vectors`. None groups codes by their
             prefix before `//` if most have one, and otherwise by being measured at the same times.
-        categorical: Codes whose numbers are categories.
+        categorical: Codes whose numbers are categories. A code keeps its 16 commonest categories.
         task: "binary", "multiclass", "multilabel" or "regression". None goes by the MEDS column,
             or else by the values: 0 and 1 are binary, or multilabel in several columns or a list;
             texts and up to 20 distinct whole numbers are classes; the rest is regression.
@@ -109,20 +111,14 @@ def read_tables(
             f"schema must be a Schema, got {type(schema).__name__}; see Schema.from_dict"
         )
     if schema is None:
-        groups, numeric = grouping.read_groups(modalities), []
+        groups = grouping.read_groups(modalities)
         categorical = [categorical] if isinstance(categorical, str) else list(map(str, categorical))
-    else:
-        codes = [code for modality in schema.modalities.values() for code in modality.codes]
-        numeric = [code.name for code in codes if code.kind == "number"]
-        categorical = [
-            code.name for code in codes if code.kind == "category" and code.name not in numeric
-        ]
     roles = Roles(columns, schema.columns if schema else {})
     clock = Clock(time_format or (schema.time_format if schema else None))
     notes: list[str] = []
 
     rows = None if labels is None else read_labels(labels, roles, clock, task, schema)
-    reader = EventReader(roles, clock, rows, categorical, numeric)
+    reader = EventReader(roles, clock, rows, categorical, schema)
     if events is not None:
         reader.read("events", events, needs_time=True)
     if static is not None:
@@ -133,7 +129,7 @@ def read_tables(
     chosen = (
         schema.modalities if schema else grouping.choose_modalities(found, groups, max_codes, notes)
     )
-    placement = encoding.place_tokens(found, chosen, notes if schema else None)
+    placement = encoding.place_tokens(found, chosen, notes, is_new=schema is None)
     subjects = reader.subject_numbers(rows.subjects)
     origins = encoding.last_times(found, placement)[subjects] if rows.times is None else rows.times
     samples = encoding.encode(found, chosen, placement, subjects, origins, clock.unit)
@@ -148,7 +144,7 @@ def read_tables(
             scaled, rows.target, clock.unit_name, rows.times is not None, names, clock.time_format
         )
     else:
-        time_scale.check_time_scale(chosen, samples)
+        time_scale.check_time_scale(chosen, samples, notes)
         summary = schema
     report = describe(samples, summary, rows, is_new=schema is None) + notes
     by_id = np.asarray(rows.subjects.rank("dense").to_numpy() - 1, np.int64)

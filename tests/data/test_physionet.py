@@ -41,6 +41,13 @@ EXPECTED = {
 }
 
 
+def test_stays_are_read_without_their_outcomes(tmp_path):
+    (write_set(tmp_path) / "Outcomes-a.txt").unlink()
+    stays = fk.data.read_physionet(tmp_path, outcomes=False)
+    assert observations(stays) == EXPECTED
+    assert stays.ids == [101, 102] and stays.labels.isnan().all()
+
+
 def assert_reads_right(folder, subset="a"):
     stays = fk.data.read_physionet(folder, subset)
     assert observations(stays) == EXPECTED

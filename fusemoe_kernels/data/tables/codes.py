@@ -51,6 +51,8 @@ def find_candidates(events: Events, report: list[str]) -> list[Candidate]:
         if not width and sum(token.carries == "text" for token in own) > len(code.categories):
             crowded.append(name)
         candidates.append(Candidate(code, static, width, having, sum(own.values()), numbers))
+    if both := sorted(name for name, static in groups if static and (name, False) in groups):
+        report.append(f"Codes that are static wherever their time is empty: {listed(both)}.")
     if crowded:
         report.append(
             f"Only texts that recur, and at most {MOST_CATEGORIES}, are categories of: "

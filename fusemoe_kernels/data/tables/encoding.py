@@ -11,11 +11,15 @@ from fusemoe_kernels.data.cells import cell_means
 from fusemoe_kernels.data.samples import Samples, Steps
 from fusemoe_kernels.data.schema import Code, Modality
 from fusemoe_kernels.data.tables.clock import HOUR
-from fusemoe_kernels.data.tables.codes import token_counts
+from fusemoe_kernels.data.tables.codes import MOST_CATEGORIES, token_counts
 from fusemoe_kernels.data.tables.columns import listed
 from fusemoe_kernels.data.tables.events import BUCKETS, Events, Token, new_steps
 
 YEAR = 365.25 * 24 * HOUR
+UNKNOWN_CODE = "Codes that the model does not know, left out"
+UNKNOWN_CATEGORY = "Categories that the model does not know"
+NO_VALUE = "Events left out, without the value that their code has elsewhere"
+OTHER_VALUE = "Events left out, with another kind of value than their code's"
 
 
 class Placement(NamedTuple):
@@ -28,9 +32,12 @@ class Placement(NamedTuple):
 
 
 def place_tokens(
-    events: Events, modalities: dict[str, Modality], report: list[str] | None
+    events: Events, modalities: dict[str, Modality], report: list[str], *, is_new: bool
 ) -> Placement:
-    """Match the events with the modalities by name. What has no place goes into the report."""
+    """Match the events with the modalities by name. What has no place goes into the report.
+
+    New modalities were chosen from these events, and that choice has reported what it left out.
+    """
     homes: dict[tuple[str, bool], tuple[int, int, Code, int]] = {}
     for place, modality in enumerate(modalities.values()):
         first = 0
@@ -46,7 +53,7 @@ def place_tokens(
         if (token.code, token.static) not in homes:
             known = (token.code, not token.static) in homes
             suffix = (" (without a time)" if token.static else " (with a time)") * known
-            strays["Codes that the model does not know, left out"][token.code + suffix] += count
+            strays[UNKNOWN_CODE][token.code + suffix] += count
             continue
         place, first, code, width = homes[token.code, token.static]
         if token.carries == "text" and code.categories:
@@ -55,25 +62,20 @@ def place_tokens(
             if token.text in code.categories:
                 placement.channel[number] = start + code.categories.index(token.text)
             else:
-                strays["Categories that the model does not know"][f"{code.name}={token.text}"] += (
-                    count
-                )
+                strays[UNKNOWN_CATEGORY][f"{code.name}={token.text}"] += count
         elif _fits(token, code, width):
             placement.channel[number], placement.numeric[number] = first, code.kind == "number"
         else:
-            if token.carries != "nothing":  # which is a measurement whose value is missing
-                strays["Codes with another kind of value than in training, left out"][
-                    code.name
-                ] += count
+            strays[NO_VALUE if token.carries == "nothing" else OTHER_VALUE][code.name] += count
             continue
         placement.modality[number] = place
-    if report is not None:
-        for heading, counts in sorted(strays.items()):
+    for heading, counts in sorted(strays.items()):
+        if not is_new or heading in (NO_VALUE, OTHER_VALUE):
             names = sorted(counts, key=lambda name: (-counts[name], name))
             report.append(f"{heading}: {listed(names)} ({counts.total():,} events).")
-        present = {(token.code, token.static) for token in events.tokens}
-        if absent := [code for code, static in homes if (code, static) not in present]:
-            report.append(f"Codes of the model that these events lack: {listed(absent)}.")
+    present = {(token.code, token.static) for token in events.tokens}
+    if absent := [code for code, static in homes if (code, static) not in present]:
+        report.append(f"Codes of the model that these events lack: {listed(absent)}.")
     if (placement.modality < 0).all():
         known_codes = listed([code for code, _ in homes], 5)
         raise ValueError(
@@ -184,11 +186,9 @@ def _cells(own: np.ndarray, steps: Tensor, placement: Placement, channels: int) 
     texts = placement.zeros[tokens, 1] > 0
     if texts.any():
         start, end = torch.from_numpy(placement.zeros[tokens[texts]]).T[:, :, None]
-        text, other = (
-            ((start <= torch.arange(channels)) & (torch.arange(channels) < end)).nonzero().T
-        )
-        rows = steps[texts][text]
-        cells[rows, other] = cells[rows, other].nan_to_num(0)
+        others = torch.minimum(start + torch.arange(MOST_CATEGORIES), end - 1)
+        rows = steps[texts][:, None]
+        cells[rows, others] = cells[rows, others].nan_to_num(0)
     return cells
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import polars as pl
 
+from fusemoe_kernels.data.schema import Schema
 from fusemoe_kernels.data.tables.clock import DATE_TIME, ISO_DATE, ZONED, Clock
 from fusemoe_kernels.data.tables.columns import Roles, find_column, listed, plain
 from fusemoe_kernels.data.tables.labels import Labels
@@ -20,7 +21,7 @@ from fusemoe_kernels.data.tables.parsing import (
     holds_vectors,
     numbers_or_texts,
 )
-from fusemoe_kernels.data.tables.sources import Chunk, read_chunks
+from fusemoe_kernels.data.tables.sources import Chunk, read_chunks, source_name
 
 BIRTH = "MEDS_BIRTH"
 BUCKETS = 32  # subjects are dealt into these, so that sorting never copies all events at once
@@ -75,8 +76,8 @@ class _Numbering:
 class EventReader:
     """Collects the events of any number of tables.
 
-    The numbers of `categorical` codes are read as text. Text in the place of the number of a
-    `numeric` code is refused, as it is for any code that has numbers there too.
+    The numbers of `categorical` codes are read as text. Text in the place of a number is refused if
+    the code has numbers too. A `schema` says which codes are categorical, and which have numbers.
     """
 
     def __init__(
@@ -85,15 +86,21 @@ class EventReader:
         clock: Clock,
         labels: Labels | None,
         categorical: Collection[str],
-        numeric: Collection[str],
+        schema: Schema | None,
     ) -> None:
         self._roles, self._clock, self._labels = roles, clock, labels
-        self._categorical, self._numeric = list(categorical), set(numeric)
+        codes = [code for own in schema.modalities.values() for code in own.codes] if schema else []
+        self._known = [code.name for code in codes]
+        self._numeric = {code.name for code in codes if code.kind == "number"}
+        if schema:
+            categorical = {code.name for code in codes if code.kind == "category"} - self._numeric
+        self._categorical = list(categorical)
         self._subjects, self._tokens = _Numbering(), _Numbering()
         self._pieces: list[list[np.ndarray]] = [[] for _ in range(BUCKETS)]
         self._vectors: dict[int, list[np.ndarray]] = {}
         self._widths: dict[str, int] = {}
         self._first_texts: dict[str, str] = {}  # by code: a complaint, should it have numbers too
+        self._static_rows: dict[tuple[str, ...], pl.DataFrame] = {}  # by columns: ids and hashes
         self._strangers: set[str] = set()
         self._unread: dict[str, None] = {}
         self._later = 0
@@ -111,6 +118,7 @@ class EventReader:
 
     def read(self, argument: str, source: Any, *, needs_time: bool) -> None:
         """Add a path, a frame or a list of those."""
+        chunk = None
         for chunk, subject in read_chunks(argument, source, self._roles):
             columns = chunk.frame.columns
             time, code = self._roles.find("time", columns), self._roles.find("code", columns)
@@ -129,9 +137,11 @@ class EventReader:
                 self._add(chunk, *self._long(chunk, rows, code, others))
             else:
                 if not time:
-                    _check_one_row_each(chunk, subject, ids)
+                    self._check_one_row_each(chunk, subject, ids)
                 for events, column in self._wide(chunk, rows, others):
                     self._add(chunk, events, column)
+        if chunk is None and not self._known:  # to predict, a subject may have no events yet
+            raise ValueError(f"{source_name(argument, source)} has no rows")
 
     def finish(self, report: list[str]) -> Events:
         """The events that were read. What was not goes into the report."""
@@ -151,6 +161,11 @@ class EventReader:
             )
         if self._tokens.known is None or self._subjects.known is None:
             raise ValueError(self._why_nothing())
+        absent = set(self._categorical).difference(self._tokens.known["code"])
+        if absent and not self._known:
+            report.append(
+                f"Listed as categorical, but not in the events: {listed(sorted(absent))}."
+            )
         buckets = []
         while self._pieces:
             bucket = np.concatenate([np.empty(0, EVENT), *self._pieces.pop(0)])
@@ -221,15 +236,27 @@ class EventReader:
             if column in skipped or cells.dtype.is_temporal() or is_date:
                 self._unread[column] = None
                 continue
-            events = rows.with_columns(code=pl.lit(column.strip()), **NO_VALUES)
+            respelled = find_column(column.strip(), self._known + self._categorical)
+            code = respelled if respelled and respelled not in columns else column.strip()
+            events = rows.with_columns(code=pl.lit(code), **NO_VALUES)
             if holds_vectors(first):
                 events = events.with_columns(vector=as_vectors(chunk, column)).drop_nulls("vector")
             else:
-                is_text = cells.dtype in (pl.Categorical, pl.Enum) and column not in self._numeric
-                as_texts = pl.repeat(is_text or column in self._categorical, len(cells), eager=True)
+                is_text = cells.dtype in (pl.Categorical, pl.Enum) and code not in self._numeric
+                as_texts = pl.repeat(is_text or code in self._categorical, len(cells), eager=True)
                 events = self._with_values(chunk, events, column, as_texts)
                 events = events.filter(pl.col("value").is_not_null() | pl.col("text").is_not_null())
             yield events, column
+
+    def _check_one_row_each(self, chunk: Chunk, subject: str, ids: pl.Series) -> None:
+        """Rows of several stays would be averaged, and the later ones seen too early."""
+        columns = tuple(sorted(chunk.frame.columns))
+        rows = pl.DataFrame({"id": ids, "hash": chunk.frame[list(columns)].hash_rows()})
+        rows = pl.concat([self._static_rows.get(columns, rows.clear()), rows])
+        self._static_rows[columns] = rows
+        differs = ~rows["id"].is_first_distinct() & rows["hash"].is_first_distinct()
+        expected = "one row for each subject in a table without times"
+        chunk.refuse(differs.tail(len(ids)), subject, expected, " again")
 
     def _with_values(
         self, chunk: Chunk, events: pl.DataFrame, column: str, categorical: pl.Series
@@ -287,7 +314,8 @@ class EventReader:
                 "nothing": pl.lit(True),
             }.items()
         )
-        text = pl.when(carries == "text").then(pl.col("text").str.head(LONGEST_CATEGORY))
+        category = pl.col("text").str.head(LONGEST_CATEGORY).str.to_lowercase()
+        text = pl.when(carries == "text").then(category)
         tokens = events.select(
             "code", static=~timed | is_birth, carries=carries, text=text, width=width
         )
@@ -324,15 +352,6 @@ class EventReader:
 
 def _has_value_column(columns: list[str]) -> bool:
     return any(VALUE_NAMES.fullmatch(plain(column)) for column in columns)
-
-
-def _check_one_row_each(chunk: Chunk, subject: str, ids: pl.Series) -> None:
-    """Rows of several stays would be averaged, and the later ones seen too early."""
-    if not ids.is_unique().all():
-        differs = ~ids.is_first_distinct() & chunk.frame.hash_rows().is_first_distinct()
-        chunk.refuse(
-            differs, subject, "one row for each subject in a table without times", " again"
-        )
 
 
 def new_steps(events: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from fusemoe_kernels.data.tables.events import Events, new_steps
 
 MOST_SERIES = 6  # automatic modalities with times, vectors aside: each one adds tokens to the model
 FEWEST_CODES = 4  # in an automatic group of codes that are measured together
-TOGETHER = 0.15  # the least mean cosine between the times of two groups' codes that joins them
+TOGETHER = 0.25  # the least mean cosine between the times of two groups' codes that joins them
 STEPS_AT_ONCE = 1 << 14
 
 Groups = dict[str, list[Candidate]]

@@ -21,7 +21,7 @@ from fusemoe_kernels.data.tables.parsing import (
     holds_vectors,
     numbers_or_texts,
 )
-from fusemoe_kernels.data.tables.sources import Chunk, read_chunks
+from fusemoe_kernels.data.tables.sources import Chunk, read_chunks, source_name
 
 MEDS_LABELS = ("boolean_value", "integer_value", "float_value", "categorical_value")
 MOST_CLASSES = 20  # more distinct whole numbers than this are a count
@@ -48,8 +48,8 @@ def read_labels(
     """Read the samples. With a schema, the outcomes may be absent."""
     chunks = list(read_chunks("labels", source, roles))
     if not chunks:
-        raise ValueError(f"{source if isinstance(source, str) else 'labels'} has no rows")
-    subjects = pl.concat([as_ids(chunk, subject) for chunk, subject in chunks])
+        raise ValueError(f"{source_name('labels', source)} has no rows")
+    subjects = pl.concat([_subjects(chunk, subject) for chunk, subject in chunks])
     dtype = chunks[0][0].frame.schema[chunks[0][1]]
     ids = {"subject_id": _typed_ids(subjects, None if chunks[0][0].counted_in == "line" else dtype)}
     columns = _label_columns(chunks, roles, schema)
@@ -75,6 +75,13 @@ def labels_for_all(subjects: pl.Series, dtype: Any) -> Labels:
     ids = _typed_ids(subjects, dtype).alias("subject_id")
     order = ids.arg_sort()
     return Labels(subjects[order], None, ids[order].to_frame(), None, None, [])
+
+
+def _subjects(chunk: Chunk, column: str) -> pl.Series:
+    """A spreadsheet's row of totals would become a sample, and its sum a class."""
+    ids = as_ids(chunk, column)
+    chunk.refuse(ids.str.contains(r"^(?i)(grand )?totals?:?$"), column, "a subject's id")
+    return ids
 
 
 def _typed_ids(ids: pl.Series, dtype: Any) -> pl.Series:
@@ -110,7 +117,8 @@ def _label_columns(chunks: Chunks, roles: Roles, schema: Schema | None) -> list[
     others = [
         name for name in present if name not in (subject, roles.find("prediction_time", present))
     ]
-    if len(choices := filled or standard[:1] or others) != 1:
+    usual = [name for name in others if plain(name) == "label"]
+    if len(choices := filled or standard[:1] or usual or others) != 1:
         raise ValueError(
             f"{chunk.name} must have one label column, such as {MEDS_LABELS[0]}, and has "
             f"{listed(choices, 20) or 'none'}. Name the label, as in columns={{'label': NAME}}, "

@@ -73,6 +73,11 @@ def read_chunks(argument: str, source: Any, roles: Roles) -> Iterator[tuple[Chun
             yield chunk, subject
 
 
+def source_name(argument: str, source: Any) -> str:
+    """What a message calls a whole source: its path, or the argument that it came in."""
+    return str(source) if isinstance(source, str | os.PathLike) else argument
+
+
 def _chunks(argument: str, source: Any, roles: Roles) -> Iterator[Chunk]:
     if isinstance(source, str | os.PathLike):
         for path in _files(Path(source).expanduser()):
@@ -201,7 +206,8 @@ def _header(name: str, lines: list[str], roles: Roles) -> tuple[int, str, list[s
     wanted = set(map(plain, roles.candidates("subject")))
     found = find_header(lines, lambda cells: not wanted.isdisjoint(map(plain, cells)))
     if found is None:
-        first = next((line for line in lines if line.strip()), "")
+        if not (first := next((line for line in lines if line.strip()), "")):
+            raise ValueError(f"{name} is empty")
         titles = split_line(first, max(SEPARATORS, key=first.count))
         raise roles.missing(
             "subject", f"{name}, line 1,", [title[:40] for title in titles if title]

@@ -19,7 +19,7 @@ def with_time_scale(modality: Modality, steps: Steps) -> Modality:
     return dataclasses.replace(modality, reach=_summary(reach), spacing=_summary(spacing))
 
 
-def check_time_scale(modalities: dict[str, Modality], samples: Samples) -> None:
+def check_time_scale(modalities: dict[str, Modality], samples: Samples, report: list[str]) -> None:
     """Refuse times that are all stretched or shrunk. Shorter or longer histories alone are fine."""
     series = {name: samples.modalities[name] for name, own in modalities.items() if own.reach}
     if not series:
@@ -28,8 +28,8 @@ def check_time_scale(modalities: dict[str, Modality], samples: Samples) -> None:
         series, key=lambda name: (bool(modalities[name].spacing), series[name].lengths.sum())
     )
     modality, (reach, spacing, idle) = modalities[name], _measure(series[name])
-    far = _departure(reach, modality.reach)
-    if far and far == _departure(spacing, modality.spacing):
+    sparser = _departure(spacing, modality.spacing)
+    if sparser and sparser == _departure(reach, modality.reach):
         raise ValueError(
             f"the times are on another scale than in training: the steps of {name!r} are "
             f"typically {np.median(spacing):.3g} apart and reach back {np.median(reach):.3g}, "
@@ -41,6 +41,11 @@ def check_time_scale(modalities: dict[str, Modality], samples: Samples) -> None:
             f"the prediction times are on another scale than the events': the last step of "
             f"{name!r} is typically {np.median(idle):.3g} before them, and in training no step was "
             f"more than {modality.reach[2]:.3g} before. Give both one unit and origin"
+        )
+    if sparser:
+        report.append(
+            f"Check the unit of time: the steps of {name!r} are typically {np.median(spacing):.3g} "
+            f"apart, against {modality.spacing[1]:.3g} in training."
         )
 
 
