@@ -14,8 +14,10 @@ __device__ int64_t counted_row(const Routes& routes, const float* weights, int64
 }
 
 template <class P>
-__global__ void normalizer_kernel(Routes routes, Team team, const P* y, const float* weights,
-                                  Normalizer* normalizers) {
+__global__ void normalizer_kernel(Routes routes, Team team,
+                                  const P* y,                 // [rows, packs]
+                                  const float* weights,       // [T, k]
+                                  Normalizer* normalizers) {  // [T, k], out
   const int64_t choice = team.choice(), row = counted_row(routes, weights, choice);
   const auto each_value = [&](auto visit) {
     for (int64_t pack = team.member(); row >= 0 && pack < routes.packs; pack += team.size) {
@@ -34,8 +36,11 @@ __global__ void normalizer_kernel(Routes routes, Team team, const P* y, const fl
 }
 
 template <class P>
-__global__ void mixture_kernel(Routes routes, const P* y, const float* weights,
-                               const Normalizer* normalizers, typename P::Floats* mixture) {
+__global__ void mixture_kernel(Routes routes,
+                               const P* y,                     // [rows, packs]
+                               const float* weights,           // [T, k]
+                               const Normalizer* normalizers,  // [T, k]
+                               typename P::Floats* mixture) {  // [T, packs], out
   if (thread_number() >= routes.tokens * routes.packs) return;
   const int64_t token = thread_number() / routes.packs, pack = thread_number() % routes.packs;
   bool alive = false;
@@ -60,11 +65,15 @@ __global__ void mixture_kernel(Routes routes, const P* y, const float* weights,
 }
 
 template <class P>
-__global__ void mixture_backward_kernel(Routes routes, Team team, const typename P::Floats* grad,
-                                        const P* y, const float* weights, const int64_t* choices,
-                                        const typename P::Floats* mixture,
-                                        const Normalizer* normalizers, P* y_grad,
-                                        float* weights_grad) {
+__global__ void mixture_backward_kernel(Routes routes, Team team,
+                                        const typename P::Floats* grad,     // [T, packs]
+                                        const P* y,                         // [rows, packs]
+                                        const float* weights,               // [T, k]
+                                        const int64_t* choices,             // [rows]
+                                        const typename P::Floats* mixture,  // [T, packs]
+                                        const Normalizer* normalizers,      // [T, k]
+                                        P* y_grad,                          // [rows, packs], out
+                                        float* weights_grad) {              // [T, k], out
   zero_unused_rows(routes, choices, y_grad);
   const int64_t choice = team.choice(), row = routes.row_of(choice);
   const bool counted = counted_row(routes, weights, choice) >= 0;

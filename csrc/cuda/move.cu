@@ -6,8 +6,10 @@ namespace {
 
 // By token and not by row, so that x is read once.
 template <class P>
-__global__ void gather_kernel(Routes routes, const P* __restrict__ x, const int64_t* choices,
-                              P* __restrict__ rows) {
+__global__ void gather_kernel(Routes routes,
+                              const P* __restrict__ x,  // [T, packs]
+                              const int64_t* choices,   // [rows]
+                              P* __restrict__ rows) {   // [rows, packs], out
   zero_unused_rows(routes, choices, rows);
   if (thread_number() >= routes.tokens * routes.packs) return;
   const int64_t token = thread_number() / routes.packs, pack = thread_number() % routes.packs;
@@ -19,9 +21,11 @@ __global__ void gather_kernel(Routes routes, const P* __restrict__ x, const int6
 }
 
 template <class P>
-__global__ void sum_kernel(Routes routes, const P* __restrict__ y,
-                           const float* __restrict__ weights, P* __restrict__ sums) {
-  constexpr int kTogether = 4;  // loads in flight
+__global__ void sum_kernel(Routes routes,
+                           const P* __restrict__ y,            // [rows, packs]
+                           const float* __restrict__ weights,  // [T, k] or null
+                           P* __restrict__ sums) {             // [T, packs], out
+  constexpr int kTogether = 4;                                 // loads in flight
   if (thread_number() >= routes.tokens * routes.packs) return;
   const int64_t token = thread_number() / routes.packs, pack = thread_number() % routes.packs;
   const int64_t end = (token + 1) * routes.k;
@@ -45,10 +49,13 @@ __global__ void sum_kernel(Routes routes, const P* __restrict__ y,
 }
 
 template <class P>
-__global__ void sum_backward_kernel(Routes routes, Team team, const P* __restrict__ grad,
-                                    const P* __restrict__ y, const float* weights,
-                                    const int64_t* choices, P* __restrict__ y_grad,
-                                    float* weights_grad) {
+__global__ void sum_backward_kernel(Routes routes, Team team,
+                                    const P* __restrict__ grad,  // [T, packs]
+                                    const P* __restrict__ y,     // [rows, packs]
+                                    const float* weights,        // [T, k]
+                                    const int64_t* choices,      // [rows]
+                                    P* __restrict__ y_grad,      // [rows, packs], out
+                                    float* weights_grad) {       // [T, k], out
   zero_unused_rows(routes, choices, y_grad);
   const int64_t choice = team.choice(), row = routes.row_of(choice);
   float product = 0;

@@ -1,7 +1,7 @@
 // The routing plan: a stable counting sort of choices by expert, with a capacity.
 //
-// Each block takes a stretch of the queue. It learns how many entries ask for each expert, in all
-// and before its stretch, and then ranks its own. A short queue takes one launch and a long one
+// Each block takes a segment of the queue. It learns how many entries ask for each expert, in all
+// and before its segment, and then ranks its own. A short queue takes one launch and a long one
 // two; rerouting adds two for each round, and one to turn the ranks into rows.
 #undef NDEBUG  // a bad index must trip an assertion in every build
 #include <cassert>
@@ -15,7 +15,11 @@ constexpr int kPerThread = 8, kChunk = kThreads * kPerThread;
 constexpr int64_t kShortQueue = 8 * kChunk;  // every block can afford to count all of it
 
 struct Plan {
-  int64_t *slots, *ended, *counts, *offsets, *choices;
+  int64_t* slots;     // [T, k]
+  int64_t* assigned;  // [T, k]
+  int64_t* counts;    // [E]
+  int64_t* offsets;   // [E + 1]
+  int64_t* choices;   // [rows]
   int64_t capacity, rows;
   int experts;
   bool padded;
@@ -42,18 +46,20 @@ __device__ void tally(const Queue& queue, int64_t first, int64_t end, int expert
   }
 }
 
-// Row b of the table counts block b's entries. One more row keeps the counts of earlier rounds,
-// which rank_kernel overwrites while other blocks still need them.
-__global__ void count_kernel(Queue queue, Plan plan, int64_t stretch, int32_t* table) {
+// Row b of the histograms counts block b's entries. One more row keeps the counts of earlier
+// rounds, which rank_kernel overwrites while other blocks still need them.
+__global__ void count_kernel(Queue queue, Plan plan, int64_t segment,
+                             int32_t* histograms) {  // [blocks + 1, E], out
   int32_t* const asked = shared_memory;
   for (int e = threadIdx.x; e < plan.experts; e += kThreads) asked[e] = 0;
   __syncthreads();
-  const int64_t first = blockIdx.x * stretch, end = min(first + stretch, queue.length());
+  const int64_t first = blockIdx.x * segment, end = min(first + segment, queue.length());
   tally(queue, first, end, plan.experts, [&](int64_t, int e) { atomicAdd(&asked[e], 1); });
   __syncthreads();
   for (int e = threadIdx.x; e < plan.experts; e += kThreads) {
-    table[blockIdx.x * plan.experts + e] = asked[e];
-    if (blockIdx.x == 0) table[gridDim.x * plan.experts + e] = queue.turn < 0 ? 0 : plan.counts[e];
+    histograms[blockIdx.x * plan.experts + e] = asked[e];
+    if (blockIdx.x == 0)
+      histograms[gridDim.x * plan.experts + e] = queue.this_round < 0 ? 0 : plan.counts[e];
   }
 }
 
@@ -92,20 +98,22 @@ __device__ void give_row(const Plan& plan, const int32_t* sizes, int64_t choice,
 int64_t rank_shared_bytes(int64_t experts) { return 4 * (2 * experts + 1) + 2 * kWarps * experts; }
 
 // Admits one round of the queue. With rounds to come, `slots` holds ranks until place_kernel.
-// Without a table, each block counts the whole queue itself.
-__global__ void rank_kernel(Queue queue, Plan plan, int64_t stretch, const int32_t* table) {
+// Without histograms, each block counts the whole queue itself.
+__global__ void rank_kernel(Queue queue, Plan plan, int64_t segment,
+                            const int32_t* histograms) {  // [blocks + 1, E] or null
   const int experts = plan.experts, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   int32_t* const ahead = shared_memory;    // [E] entries before the chunk in hand
   int32_t* const sizes = ahead + experts;  // [E + 1]
   uint16_t* const queued = reinterpret_cast<uint16_t*>(sizes + experts + 1);  // [kWarps, E]
-  const int64_t first = blockIdx.x * stretch, end = min(first + stretch, queue.length());
+  const int64_t first = blockIdx.x * segment, end = min(first + segment, queue.length());
 
   for (int e = threadIdx.x; e < experts; e += kThreads) ahead[e] = sizes[e] = 0;
   __syncthreads();
-  if (table) {
+  if (histograms) {
     for (int i = threadIdx.x; i < int(gridDim.x + 1) * experts; i += kThreads) {
       const unsigned block = i / experts;
-      atomicAdd(&(block < blockIdx.x || block == gridDim.x ? ahead : sizes)[i % experts], table[i]);
+      atomicAdd(&(block < blockIdx.x || block == gridDim.x ? ahead : sizes)[i % experts],
+                histograms[i]);
     }
   } else {
     tally(queue, 0, queue.length(), experts,
@@ -150,15 +158,15 @@ __global__ void rank_kernel(Queue queue, Plan plan, int64_t stretch, const int32
         for (int w = 0; w < warp; ++w) rank[i] += queued[w * experts + expert[i]];
       }
       if (expert[i] >= 0 && rank[i] < plan.capacity) {
-        plan.ended[choice[i]] = expert[i];
+        plan.assigned[choice[i]] = expert[i];
         if (queue.rounds == 0)
           give_row(plan, sizes, choice[i], expert[i], rank[i]);
         else
           plan.slots[choice[i]] = rank[i];
-      } else if (queue.turn < 0) {
+      } else if (queue.this_round < 0) {
         assert(within(queue.indices[choice[i]] + 1, experts + 1) &&
                "indices must be -1 or an expert below num_experts");
-        plan.ended[choice[i]] = plan.slots[choice[i]] = -1;
+        plan.assigned[choice[i]] = plan.slots[choice[i]] = -1;
       }
     }
     __syncthreads();
@@ -168,14 +176,15 @@ __global__ void rank_kernel(Queue queue, Plan plan, int64_t stretch, const int32
   }
 }
 
+// After the last round, turns each choice's rank into its row.
 __global__ void place_kernel(Queue queue, Plan plan) {
   int32_t* const sizes = shared_memory;  // [E + 1]
   for (int e = threadIdx.x; e < plan.experts; e += kThreads) sizes[e] = plan.counts[e];
   __syncthreads();
   lay_out(plan, sizes);
   for (int64_t choice = thread_number(); choice < queue.tokens * queue.k; choice += thread_total())
-    if (plan.ended[choice] >= 0)
-      give_row(plan, sizes, choice, plan.ended[choice], plan.slots[choice]);
+    if (plan.assigned[choice] >= 0)
+      give_row(plan, sizes, choice, plan.assigned[choice], plan.slots[choice]);
   for (int64_t i = thread_number(); i < queue.tokens * queue.rounds; i += thread_total())
     assert(within(queue.fallback[i] + 1, plan.experts + 1) &&
            "fallback must be -1 or an expert below num_experts");
@@ -188,10 +197,10 @@ int64_t blocks_for(int64_t length) {
 }  // namespace
 
 void plan_routes(In indices, In order, In fallback, int64_t experts, int64_t capacity, int64_t rows,
-                 bool padded, Out slots, Out ended, Out counts, Out offsets, Out choices,
-                 Out table) {
+                 bool padded, Out slots, Out assigned, Out counts, Out offsets, Out choices,
+                 Out histograms) {
   const Plan plan{slots.as<int64_t>(),
-                  ended.as<int64_t>(),
+                  assigned.as<int64_t>(),
                   counts.as<int64_t>(),
                   offsets.as<int64_t>(),
                   choices.as<int64_t>(),
@@ -199,15 +208,15 @@ void plan_routes(In indices, In order, In fallback, int64_t experts, int64_t cap
                   rows,
                   int(experts),
                   padded};
-  Queue queue = first_round(indices, order, fallback, ended);
-  for (; queue.turn < queue.rounds; ++queue.turn) {
+  Queue queue = first_round(indices, order, fallback, assigned);
+  for (; queue.this_round < queue.rounds; ++queue.this_round) {
     const int64_t blocks = blocks_for(queue.length());
-    const int64_t stretch = round_up(ceil_div(queue.length(), blocks), kChunk);
+    const int64_t segment = round_up(ceil_div(queue.length(), blocks), kChunk);
     // In later rounds a block cannot count the others' entries, which change as they are admitted.
-    const bool counted_apart = queue.turn >= 0 || queue.length() > kShortQueue;
-    int32_t* const counted = counted_apart ? table.as<int32_t>() : nullptr;
-    if (counted_apart) launch(count_kernel, blocks, 4 * experts, queue, plan, stretch, counted);
-    launch(rank_kernel, blocks, rank_shared_bytes(experts), queue, plan, stretch, counted);
+    const bool counted_apart = queue.this_round >= 0 || queue.length() > kShortQueue;
+    int32_t* const counted = counted_apart ? histograms.as<int32_t>() : nullptr;
+    if (counted_apart) launch(count_kernel, blocks, 4 * experts, queue, plan, segment, counted);
+    launch(rank_kernel, blocks, rank_shared_bytes(experts), queue, plan, segment, counted);
   }
   if (queue.rounds > 0) launch(place_kernel, blocks_for(rows), 4 * (experts + 1), queue, plan);
 }

@@ -49,7 +49,7 @@ void with_pack_type(std::initializer_list<Tensor> tensors, Body&& body) {
 }
 
 struct Routes {
-  const int64_t* slots;
+  const int64_t* slots;            // [T, k]
   int64_t tokens, k, rows, packs;  // packs in a row
 
   // The row of a choice, or -1. Choices past the last have none.

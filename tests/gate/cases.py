@@ -10,6 +10,15 @@ from tests.support.compare import assert_matches_reference
 from tests.support.targets import CPU, TRITON
 
 MAIN_TARGETS = CPU + TRITON
+CHOICE_OPTIONS = (
+    "k",
+    "noise",
+    "token_mask",
+    "score",
+    "selection_bias",
+    "expert_groups",
+    "top_groups",
+)
 
 
 def leaf(*shape, device, dtype=torch.float32, scale=1.0):
@@ -36,15 +45,13 @@ def assert_gate_is_right(function, used=("weights", "logits"), **inputs):
         runs.append(function(**arguments))
         return [getattr(runs[-1], name) for name in used]
 
-    with mock.patch.object(reference, "best_first", lambda _: runs[0].indices.clamp_min(0)):
+    with mock.patch.object(reference, "preference", lambda *_: runs[0].indices.clamp_min(0)):
         assert_matches_reference(outputs, **inputs)
 
     weights, indices, logits = runs[0]
     assert weights.dtype == logits.dtype == torch.float32
-    noisy = logits if inputs.get("noise") is None else logits + inputs["noise"]
-    best = noisy.argsort(dim=-1, descending=True, stable=True)[..., : inputs["k"]]
-    if inputs.get("token_mask") is not None:
-        best = torch.where(inputs["token_mask"][..., None] != 0, best, -1)
+    options = {name: inputs[name] for name in CHOICE_OPTIONS if name in inputs}
+    best = fk.reference.topk_select(logits, **options).indices
     assert torch.equal(indices, best)
     return indices
 

@@ -29,6 +29,16 @@ ones = torch.ones
         ({"temperature": 0}, ValueError, "temperature must be positive"),
         ({"temperature": float("nan")}, ValueError, "temperature must be finite"),
         ({"normalize": True}, ValueError, "normalize must be one of"),
+        ({"normalize": "none"}, ValueError, "score='softmax', normalize must be 'topk' or 'all'"),
+        ({"score": "sigmoid", "normalize": "all"}, ValueError, "must be 'topk' or 'none'"),
+        ({"score": "tanh"}, ValueError, "score must be one of"),
+        ({"scale": 0}, ValueError, "scale must be positive"),
+        ({"selection_bias": ones(3)}, ValueError, "selection_bias .* experts, got 3 and 4"),
+        ({"selection_bias": ones(2, 4)}, ValueError, "selection_bias .* routers, got 2 and 5"),
+        ({"selection_bias": ones(4).long()}, TypeError, "selection_bias must have dtype"),
+        ({"expert_groups": 3}, ValueError, "expert_groups must divide the 4 experts, got 3"),
+        ({"top_groups": 2}, ValueError, "top_groups must be at most expert_groups = 1, got 2"),
+        ({"expert_groups": 4, "top_groups": 1}, ValueError, "k must be at most the 1 experts"),
         ({"noise": ones(5, 3)}, ValueError, r"noise .* got \[5, 3\] and \[5, 4\]"),
         ({"token_mask": ones(5, 1)}, ValueError, r"token_mask and x .* got \[5, 1\] and \[5\]"),
     ],
@@ -71,7 +81,9 @@ def test_one_graph_serves_every_length(target):
         again = fk.topk_select(gating.logits, 1)
         smooth = fk.balance_loss(gating, noise=noise, noise_scale=noise.exp(), groups=2)
         plain = fk.topk_gate(x, stored.T, 2).weights[..., 0].sum()
-        return smooth + fk.balance_loss(again, "switch") + plain
+        rule = {"score": "sigmoid", "scale": 2.5, "expert_groups": 2, "top_groups": 1}
+        limited = fk.topk_gate(x, stored.T, 2, selection_bias=stored[0], **rule).weights[..., 0]
+        return smooth + fk.balance_loss(again, "switch") + plain + limited.sum()
 
     torch.compiler.reset()
     compiled = torch.compile(step, fullgraph=True, dynamic=True, backend="aot_eager")

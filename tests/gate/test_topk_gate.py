@@ -69,13 +69,16 @@ def test_sizes(target, tokens, width, experts, k, kind):
 )
 def test_the_tiles_of_a_busy_card(target, dtype, experts, kind):
     """With a card of one processor, a program also walks several tiles of tokens."""
-    from fusemoe_kernels.ops.gate.gpu import launchers
+    from fusemoe_kernels.ops.gate.gpu import launchers, tiles
 
     inputs = gate_inputs(100, 144, experts, target.device, dtype)
     inputs["x"].detach()[70] = 1.02 * inputs["centroids"].detach()[1]  # its part is redone by pairs
     token_mask = torch.arange(100, device=target.device) % 9 > 0
     small_card = launchers.card(inputs["x"].device)._replace(processors=1)
-    with mock.patch.object(launchers, "card", lambda _: small_card):
+    with (
+        mock.patch.object(launchers, "card", lambda _: small_card),
+        mock.patch.object(tiles, "card", lambda _: small_card),
+    ):
         assert_gate_is_right(
             fk.topk_gate, ("weights",), **inputs, token_mask=token_mask, k=2, kind=kind
         )

@@ -5,6 +5,7 @@ import torch
 
 import fusemoe_kernels as fk
 from fusemoe_kernels.ops.gate import checks, functions
+from fusemoe_kernels.ops.gate.gating import GATES
 from tests.support.targets import CPU, REFERENCE, TRITON, on_targets
 
 pytestmark = on_targets(REFERENCE + CPU + TRITON)
@@ -12,9 +13,8 @@ pytestmark = on_targets(REFERENCE + CPU + TRITON)
 
 @pytest.fixture(autouse=True)
 def one_more_kind(monkeypatch):
-    for module in checks, functions:
-        for name in "GATES", "LOSSES":
-            monkeypatch.setattr(module, name, (*getattr(module, name), "new"))
+    for module, name in (checks, "GATES"), (checks, "LOSSES"), (functions, "LOSSES"):
+        monkeypatch.setattr(module, name, (*getattr(module, name), "new"))
 
 
 def assert_refused(call):
@@ -22,6 +22,12 @@ def assert_refused(call):
         call()
     causes = str(caught.getrepr(style="native"))
     assert any(words in causes for words in ("unknown gate", "unknown loss", "got 'new'"))
+
+
+def test_every_kind_with_a_name_has_code(target):
+    x, centroids = torch.randn(2, 3, 4, device=target.device)
+    logits = {tuple(fk.topk_gate(x, centroids, 2, kind=kind).logits[0].tolist()) for kind in GATES}
+    assert len(logits) == len(GATES)
 
 
 def test_a_gate(target):

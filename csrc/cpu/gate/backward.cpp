@@ -4,6 +4,7 @@
 // from the centroid's; laplace_l1 has the difference's sign there. A task is a part of the tokens
 // and a chunk of the width. The parts follow from the shapes alone, and are added up in order.
 #include "cpu/gate/kernels.h"
+#include "cpu/gate/kinds.h"
 #include "cpu/gate/select.h"
 
 namespace fk::FK_ISA {
@@ -22,13 +23,13 @@ struct Operands {
   int64_t pairs;
 };
 
-template <Gate kGate>
+template <Term kTerm>
 FK_INLINE void add_pair(Vec factor, Vec x, Vec centroid, Vec& x_grad, Vec& centroid_grad) {
   const Vec difference = x - centroid;
-  if (kGate == kSoftmax) {
+  if (kTerm == Term::kProduct) {
     x_grad += factor * centroid;
     centroid_grad += factor * x;
-  } else if (kGate == kLaplaceL1) {
+  } else if (kTerm == Term::kAbsolute) {
     const Vec signed_factor = (Vec)((UintVec)factor ^ ((UintVec)difference & 0x80000000u));
     const Vec term = difference == 0 ? Vec{} : signed_factor;
     x_grad += term;
@@ -40,7 +41,7 @@ FK_INLINE void add_pair(Vec factor, Vec x, Vec centroid, Vec& x_grad, Vec& centr
 }
 
 // Tokens that have the same experts share each load and store of a centroid's gradient.
-template <Gate kGate, bool kSparse, bool kWantsX, bool kWantsCentroids>
+template <Term kTerm, bool kSparse, bool kWantsX, bool kWantsCentroids>
 void add_pairs(const Operands at) {
   constexpr int kTokens = kSparse ? 1 : kRegisters / 8, kVectors = kSparse ? kStrip : 2;
   for (int64_t i = 0; i < at.width; i += kVectors * kLanes)
@@ -60,7 +61,7 @@ void add_pairs(const Operands at) {
           Vec centroid_grad = kWantsCentroids ? load(sum) : Vec{};
 #pragma GCC unroll 4
           for (int t = 0; t < kTokens; ++t)
-            add_pair<kGate>(factor[t], x[t][v], centroid, x_grad[t][v], centroid_grad);
+            add_pair<kTerm>(factor[t], x[t][v], centroid, x_grad[t][v], centroid_grad);
           if (kWantsCentroids) store(sum, centroid_grad);
         }
       }
@@ -70,49 +71,43 @@ void add_pairs(const Operands at) {
     }
 }
 
-template <Gate kGate, bool kSparse>
+template <Term kTerm, bool kSparse>
 auto pick_kernel(bool wants_x, bool wants_centroids) {
-  if (!wants_centroids) return add_pairs<kGate, kSparse, true, false>;
-  return wants_x ? add_pairs<kGate, kSparse, true, true> : add_pairs<kGate, kSparse, false, true>;
+  if (!wants_centroids) return add_pairs<kTerm, kSparse, true, false>;
+  return wants_x ? add_pairs<kTerm, kSparse, true, true> : add_pairs<kTerm, kSparse, false, true>;
 }
 
 template <bool kSparse>
-auto pick_kernel(Gate gate, bool wants_x, bool wants_centroids) {
-  switch (gate) {
-    case kLaplace:
-    case kGaussian:
-      return pick_kernel<kGaussian, kSparse>(wants_x, wants_centroids);
-    case kLaplaceL1:
-      return pick_kernel<kLaplaceL1, kSparse>(wants_x, wants_centroids);
-    case kSoftmax:
-      return pick_kernel<kSoftmax, kSparse>(wants_x, wants_centroids);
+auto pick_kernel(Term term, bool wants_x, bool wants_centroids) {
+  switch (term) {
+    case Term::kProduct:
+      return pick_kernel<Term::kProduct, kSparse>(wants_x, wants_centroids);
+    case Term::kSquare:
+      return pick_kernel<Term::kSquare, kSparse>(wants_x, wants_centroids);
+    case Term::kAbsolute:
+      return pick_kernel<Term::kAbsolute, kSparse>(wants_x, wants_centroids);
   }
   unknown_kind();
 }
 
 // Turns the logits' gradient into the pairs' factors, in place, and returns them.
-const Vec* to_factors(LogitGradient& gradient, In logits, Gate gate, float temperature,
+const Vec* to_factors(LogitGradient& gradient, In logits, const Kind& kind, float temperature,
                       int64_t first, int64_t count, Vec* scratch) {
-  const bool sparse = gradient.sparse;
+  const bool sparse = gradient.sparse, reads = kind.factor_reads_logit;
   const int64_t pairs = sparse ? gradient.k : gradient.experts;
   Vec* const factors = sparse ? gradient.of_chosen.data() : gradient.of_expert.data();
-  if (gate != kLaplace) {
-    const float scale = (gate == kSoftmax ? 1 : gate == kGaussian ? -2 : -1) / temperature;
-    for (int64_t pair = 0; pair < pairs; ++pair) factors[pair] *= scale;
-    return factors;
-  }
-  if (!sparse) read_lanes(logits, first, count, scratch);
-  const float* const rows = logits.as<float>() + first * gradient.experts;
+  if (reads && !sparse) read_lanes(logits, first, count, scratch);
+  const float inverse = 1 / temperature;
   for (int64_t pair = 0; pair < pairs; ++pair) {
-    Vec logit = sparse ? Vec{} : scratch[pair];
-    for (int lane = 0; lane < count && sparse; ++lane)
-      logit[lane] = rows[lane * gradient.experts + gradient.expert[pair][lane]];
-    factors[pair] = logit == 0 ? Vec{} : factors[pair] / temperature / (logit * temperature);
+    Vec logit{};
+    if (reads)
+      logit = sparse ? gather_lanes(logits, first, count, gradient.expert[pair]) : scratch[pair];
+    factors[pair] = kind.factor(factors[pair] * inverse, logit * temperature);
   }
   return factors;
 }
 
-// total[e] = the sum over parts of partials[part, e], for one group.
+// total[e] = the sum over parts of partials[part, e], for one router.
 void add_parts(const float* partials, int64_t parts, const Slice& total) {
   constexpr int64_t kColumns = 256;
   const int64_t chunks = ceil_div(total.columns, kColumns);
@@ -135,20 +130,27 @@ void add_parts(const float* partials, int64_t parts, const Slice& total) {
 }  // namespace
 
 void gate_backward(In x, In centroids, In weights, In indices, In logits, In noise, In weights_grad,
-                   In logits_grad, int kind, double temperature, bool over_all, bool wants_x,
+                   In logits_grad, const std::string& kind_name, double temperature, bool sigmoid,
+                   bool renormalize, double scale, bool /* masked */, bool wants_x,
                    bool wants_centroids, bool, Out x_grad, Out centroids_grad) {
-  const SavedChoice saved{weights, indices, logits, noise, weights_grad, logits_grad, over_all};
-  const Gate gate = Gate(kind);
-  const int64_t groups = x.rank == 3 ? x.size[0] : 1, tokens = x.size[x.rank - 2];
+  const SavedChoice saved{weights,
+                          indices,
+                          logits,
+                          noise,
+                          weights_grad,
+                          logits_grad,
+                          {sigmoid, renormalize, float(scale)}};
+  const Kind& kind = kind_named(kind_name);
+  const int64_t routers = x.rank == 3 ? x.size[0] : 1, tokens = x.size[x.rank - 2];
   const int64_t width = x.size[x.rank - 1], experts = centroids.size[x.rank - 2];
-  if (groups * width == 0) return;
+  if (routers * width == 0) return;
   stay_on_one_thread_if_small(logits.numel() * (width + 64) + 4 * centroids.numel());
 
   const int64_t widest = std::clamp<int64_t>(8192 / experts, 256, 512);
   const int64_t chunk = round_up(ceil_div(width, ceil_div(width, widest)), kStrip * kLanes);
   const int64_t chunks = ceil_div(width, chunk), stride = chunk + kLanes;
   // About 32 tasks, of enough tokens to outweigh their centroids and few enough for a float32 sum.
-  const int64_t share = std::min<int64_t>(4096, ceil_div(groups * tokens * chunks, 32));
+  const int64_t share = std::min<int64_t>(4096, ceil_div(routers * tokens * chunks, 32));
   const int64_t part_tokens = round_up(std::max({share, 2 * experts, int64_t{128}}), kLanes);
   const int64_t parts = std::max<int64_t>(1, ceil_div(tokens, part_tokens));
   const Buffer<float> partials(wants_centroids && parts > 1 ? parts * centroids.numel() : 0);
@@ -162,23 +164,23 @@ void gate_backward(In x, In centroids, In weights, In indices, In logits, In noi
     return Scratch{Buffer<float>(2 * (kLanes + experts) * stride), Buffer<Vec>(experts),
                    LogitGradient(saved)};
   };
-  parallel_tasks(groups * parts * chunks, make_scratch, [&](int64_t task, Scratch& scratch) {
-    const int64_t group = task / chunks / parts, part = task / chunks % parts;
+  parallel_tasks(routers * parts * chunks, make_scratch, [&](int64_t task, Scratch& scratch) {
+    const int64_t router = task / chunks / parts, part = task / chunks % parts;
     const auto piece = [&](const Slice& whole) {
       return whole.some_columns(task % chunks * chunk, chunk);
     };
     float *const rows = scratch.rows.data(), *const panel = rows + kLanes * stride;
     float *const panel_grad = panel + experts * stride, *const grads =
                                                             panel_grad + experts * stride;
-    const Slice all_rows = piece(Slice::of_group(x, group));
+    const Slice all_rows = piece(Slice::of_group(x, router));
     // Zeros under the padding, and as the sum so far.
     std::fill(all_rows.columns == chunk ? panel_grad : rows, grads, 0.f);
-    read_block(piece(Slice::of_group(centroids, group)), panel, stride);
+    read_block(piece(Slice::of_group(centroids, router)), panel, stride);
 
     LogitGradient& gradient = scratch.gradient;
     const int64_t end = std::min(tokens, (part + 1) * part_tokens);
     for (int64_t start = part * part_tokens; start < end; start += kLanes) {
-      const int64_t first = group * tokens + start, count = std::min<int64_t>(kLanes, end - start);
+      const int64_t first = router * tokens + start, count = std::min<int64_t>(kLanes, end - start);
       const auto clear_masked = [&](float* block, int64_t lanes) {
         for (int lane = 0; lane < lanes; ++lane)
           if (!gradient.real[lane]) std::fill_n(block + lane * stride, chunk, 0.f);
@@ -187,26 +189,26 @@ void gate_backward(In x, In centroids, In weights, In indices, In logits, In noi
       gradient.compute(first, count);
       clear_masked(rows, round_up(count, 4));
       const Vec* const factors =
-          to_factors(gradient, logits, gate, temperature, first, count, scratch.logits.data());
-      const auto kernel = gradient.sparse ? pick_kernel<true>(gate, wants_x, wants_centroids)
-                                          : pick_kernel<false>(gate, wants_x, wants_centroids);
+          to_factors(gradient, logits, kind, temperature, first, count, scratch.logits.data());
+      const auto kernel = gradient.sparse ? pick_kernel<true>(kind.term, wants_x, wants_centroids)
+                                          : pick_kernel<false>(kind.term, wants_x, wants_centroids);
       kernel({rows, panel, grads, panel_grad, count, all_rows.columns, stride, factors,
               gradient.expert.data(), gradient.sparse ? gradient.k : experts});
       if (!wants_x) continue;
       clear_masked(grads, count);
-      write_block(grads, stride, piece(Slice::of_group(x_grad, group)).some_rows(start, count));
+      write_block(grads, stride, piece(Slice::of_group(x_grad, router)).some_rows(start, count));
     }
 
     if (!wants_centroids) return;
-    const int64_t offset = (group * parts + part) * experts * width;
+    const int64_t offset = (router * parts + part) * experts * width;
     write_block(panel_grad, stride,
-                piece(parts == 1 ? Slice::of_group(centroids_grad, group)
+                piece(parts == 1 ? Slice::of_group(centroids_grad, router)
                                  : Slice::dense(&partials[offset], experts, width)));
   });
 
-  for (int64_t group = 0; group < groups && wants_centroids && parts > 1; ++group)
-    add_parts(&partials[group * parts * experts * width], parts,
-              Slice::of_group(centroids_grad, group));
+  for (int64_t router = 0; router < routers && wants_centroids && parts > 1; ++router)
+    add_parts(&partials[router * parts * experts * width], parts,
+              Slice::of_group(centroids_grad, router));
 }
 
 }  // namespace fk::FK_ISA

@@ -3,9 +3,9 @@
 // A pair's terms are added in one fixed order: by lane within a chunk of the width, then across
 // lanes, then across chunks in float64. So its bits depend neither on the batch nor on the threads.
 #include "cpu/gate/kernels.h"
+#include "cpu/gate/kinds.h"
 #include "cpu/gate/select.h"
 #include "cpu/shuffles.h"
-#include "cpu/simd_math.h"
 
 namespace fk::FK_ISA {
 namespace {
@@ -28,15 +28,15 @@ Rows rows_of(const Slice& matrix, float* scratch) {
   return {scratch, matrix.rows, stride};
 }
 
-template <Gate kGate>
+template <Term kTerm>
 FK_INLINE Vec add_term(Vec sum, Vec x, Vec centroid) {
-  if (kGate == kSoftmax) return sum + x * centroid;
+  if (kTerm == Term::kProduct) return sum + x * centroid;
   const Vec difference = x - centroid;
-  return kGate == kLaplaceL1 ? sum + abs(difference) : sum + difference * difference;
+  return kTerm == Term::kAbsolute ? sum + abs(difference) : sum + difference * difference;
 }
 
 // sums[e * stride + t] for kTokens tokens from x on, with kLanes pairs in registers at a time.
-template <Gate kGate, int kTokens>
+template <Term kTerm, int kTokens>
 void sum_tiles(const float* x, int64_t x_stride, const Rows centroids, int64_t width, float* sums,
                int64_t stride) {
   constexpr int kExperts = kLanes / kTokens;
@@ -49,7 +49,7 @@ void sum_tiles(const float* x, int64_t x_stride, const Rows centroids, int64_t w
     do {
 #pragma GCC unroll 16
       for (int pair = 0; pair < kLanes; ++pair)
-        pairs[pair] = add_term<kGate>(pairs[pair], load(x + pair % kTokens * x_stride + i),
+        pairs[pair] = add_term<kTerm>(pairs[pair], load(x + pair % kTokens * x_stride + i),
                                       load(centroid[pair / kTokens] + i));
     } while ((i += kLanes) < width);
     float totals[kLanes];
@@ -59,41 +59,27 @@ void sum_tiles(const float* x, int64_t x_stride, const Rows centroids, int64_t w
   }
 }
 
-template <Gate kGate>
+template <Term kTerm>
 void sum_pairs(const Rows& x, const Rows& centroids, int64_t width, float* sums, int64_t stride) {
   // The lanes past the last token are read along with the others.
   for (int64_t e = 0; e < centroids.count && x.count % kLanes; ++e)
     store(sums + e * stride + x.count / kLanes * kLanes, Vec{});
   int64_t t = 0;
   for (; t + kTileTokens <= x.count; t += kTileTokens)
-    sum_tiles<kGate, kTileTokens>(x.data + t * x.stride, x.stride, centroids, width, sums + t,
+    sum_tiles<kTerm, kTileTokens>(x.data + t * x.stride, x.stride, centroids, width, sums + t,
                                   stride);
   for (; t < x.count; ++t)
-    sum_tiles<kGate, 1>(x.data + t * x.stride, x.stride, centroids, width, sums + t, stride);
+    sum_tiles<kTerm, 1>(x.data + t * x.stride, x.stride, centroids, width, sums + t, stride);
 }
 
-auto pick_sum(Gate gate) {
-  switch (gate) {
-    case kLaplace:
-    case kGaussian:
-      return sum_pairs<kGaussian>;
-    case kLaplaceL1:
-      return sum_pairs<kLaplaceL1>;
-    case kSoftmax:
-      return sum_pairs<kSoftmax>;
-  }
-  unknown_kind();
-}
-
-FK_INLINE Vec logit_of(Gate gate, Vec sum) {
-  switch (gate) {
-    case kLaplace:
-      return -sqrt(sum);
-    case kLaplaceL1:
-    case kGaussian:
-      return -sum;
-    case kSoftmax:
-      return sum;
+auto pick_sum(Term term) {
+  switch (term) {
+    case Term::kProduct:
+      return sum_pairs<Term::kProduct>;
+    case Term::kSquare:
+      return sum_pairs<Term::kSquare>;
+    case Term::kAbsolute:
+      return sum_pairs<Term::kAbsolute>;
   }
   unknown_kind();
 }
@@ -105,11 +91,11 @@ struct Blocks {
   };
 
   In x, centroids;
-  const Gate gate;
+  const Kind& kind;
   const float temperature;
   const int64_t tokens = x.size[x.rank - 2], width = x.size[x.rank - 1];
-  const int64_t experts = centroids.size[x.rank - 2], per_group = ceil_div(tokens, kBlock);
-  const int64_t count = (x.rank == 3 ? x.size[0] : 1) * per_group;
+  const int64_t experts = centroids.size[x.rank - 2], per_router = ceil_div(tokens, kBlock);
+  const int64_t count = (x.rank == 3 ? x.size[0] : 1) * per_router;
   const int64_t chunks = ceil_div(width, kChunk), panels = ceil_div(experts, kPanel);
   const int64_t stride = std::min(kBlock, round_up(tokens, kLanes));
   const int64_t sums_size = chunks * experts * stride;
@@ -122,25 +108,25 @@ struct Blocks {
 
   void sum(int64_t block, int64_t chunk, int64_t first_panel, int64_t end_panel, float* sums,
            const Scratch& scratch) const {
-    const auto sum_of_gate = pick_sum(gate);
-    const int64_t group = block / per_group;
-    const Slice part = Slice::of_group(x, group).some_columns(chunk * kChunk, kChunk);
-    const Slice all = Slice::of_group(centroids, group).some_columns(chunk * kChunk, kChunk);
-    const Rows rows = rows_of(part.some_rows(block % per_group * kBlock, kBlock), scratch.x.data());
+    const auto sum_of_kind = pick_sum(kind.term);
+    const int64_t router = block / per_router;
+    const Slice part = Slice::of_group(x, router).some_columns(chunk * kChunk, kChunk);
+    const Slice all = Slice::of_group(centroids, router).some_columns(chunk * kChunk, kChunk);
+    const Rows rows =
+        rows_of(part.some_rows(block % per_router * kBlock, kBlock), scratch.x.data());
     for (int64_t e = first_panel * kPanel; e < end_panel * kPanel; e += kPanel)
-      sum_of_gate(rows, rows_of(all.some_rows(e, kPanel), scratch.centroids.data()), part.columns,
+      sum_of_kind(rows, rows_of(all.some_rows(e, kPanel), scratch.centroids.data()), part.columns,
                   sums + (chunk * experts + e) * stride, stride);
   }
 
   void select(int64_t block, const float* sums, Selector& selector) const {
-    const int64_t start = block % per_group * kBlock, size = std::min(kBlock, tokens - start);
+    const int64_t start = block % per_router * kBlock, size = std::min(kBlock, tokens - start);
     for (int64_t t = 0; t < size; t += kLanes) {
       for (int64_t e = 0; e < experts; ++e) {
-        const Vec sum = add_chunks(sums + e * stride + t);
-        const Vec logit = logit_of(gate, sum);
-        selector.scores[e] = temperature == 1 ? logit : logit / temperature;
+        const Vec logit = kind.logit(add_chunks(sums + e * stride + t));
+        selector.logits[e] = temperature == 1 ? logit : logit / temperature;
       }
-      selector.select(block / per_group * tokens + start + t, std::min<int64_t>(kLanes, size - t));
+      selector.select(block / per_router * tokens + start + t, std::min<int64_t>(kLanes, size - t));
     }
   }
 
@@ -155,11 +141,14 @@ struct Blocks {
 
 }  // namespace
 
-void gate_forward(In x, In centroids, In noise, In token_mask, int64_t, int gate,
-                  double temperature, bool over_all, Out weights, Out indices, Out logits) {
-  const Blocks blocks{x, centroids, Gate(gate), float(temperature)};
+void gate_forward(In x, In centroids, In noise, In token_mask, In selection_bias,
+                  const std::string& kind, double temperature, int64_t k, bool sigmoid,
+                  bool renormalize, double scale, int64_t expert_groups, int64_t top_groups,
+                  Out weights, Out indices, Out logits) {
+  const Blocks blocks{x, centroids, kind_named(kind), float(temperature)};
+  const Rule rule{k, {sigmoid, renormalize, float(scale)}, expert_groups, top_groups};
   const auto make_selector = [&] {
-    return Selector(noise, token_mask, over_all, weights, indices, logits);
+    return Selector(noise, token_mask, selection_bias, rule, weights, indices, logits);
   };
   stay_on_one_thread_if_small(logits.numel() * (blocks.width + 64) + centroids.numel());
 

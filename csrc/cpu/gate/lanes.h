@@ -17,4 +17,13 @@ inline void write_lanes(const Vec* from, Out tensor, int64_t first, int64_t coun
   write_block(reinterpret_cast<const float*>(from), kLanes, token_lanes(tensor, first, count));
 }
 
+// One column for each token of a contiguous float32 tensor [..., n]. The other lanes are 0.
+FK_INLINE Vec gather_lanes(In tensor, int64_t first, int64_t count, IntVec columns) {
+  const int64_t n = tensor.size[tensor.rank - 1];
+  const float* const rows = tensor.as<float>() + first * n;
+  Vec found{};
+  for (int lane = 0; lane < count; ++lane) found[lane] = rows[lane * n + columns[lane]];
+  return found;
+}
+
 }  // namespace fk::FK_ISA

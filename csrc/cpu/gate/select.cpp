@@ -14,6 +14,22 @@ constexpr int64_t kTaskTokens = 128;
 // Turns a float's bits into an integer of the same order, and back.
 FK_INLINE IntVec flip_negatives(IntVec bits) { return bits ^ ((bits >> 31) & kNaN); }
 
+// An integer in the order of the choice: NaN is highest, and -0 ties with 0.
+FK_INLINE IntVec key_of(Vec x) {
+  return x == x ? flip_negatives((IntVec)(x + 0.f)) : kNaN + IntVec{};
+}
+
+// sigmoid(x) / exp(shift), which keeps its digits where sigmoid(x) itself would underflow.
+FK_INLINE Vec sigmoid(Vec x, Vec shift = Vec{}) {
+  return exp(min(Vec{}, x) - shift) / (1 + exp(-abs(x)));
+}
+
+FK_INLINE Vec highest(const Vec* values, int64_t size) {
+  Vec peak = values[0];
+  for (int64_t i = 1; i < size; ++i) peak = max(peak, values[i]);
+  return peak;
+}
+
 // Runs body(first, count, scratch) on each kLanes tokens of a tensor [..., E].
 template <class MakeScratch, class Body>
 void for_each_token_vector(In logits, MakeScratch&& make_scratch, Body&& body) {
@@ -28,11 +44,11 @@ void for_each_token_vector(In logits, MakeScratch&& make_scratch, Body&& body) {
 
 }  // namespace
 
-void Ranking::rank(const Vec* values, int64_t count) {
-  for (int64_t e = 0; e < experts_; ++e) {
-    const Vec x = values[e] + 0.f;  // -0 ties with 0
-    keys_[e] = x == x ? flip_negatives((IntVec)x) : kNaN + IntVec{};
-  }
+void Ranking::rank(const Vec* values, int64_t count, const IntVec* admitted, int64_t groups) {
+  for (int64_t e = 0; e < experts_; ++e) keys_[e] = key_of(values[e]);
+  for (int64_t group = 0, size = admitted ? experts_ / groups : 0; size && group < groups; ++group)
+    for (int64_t e = group * size; e < (group + 1) * size; ++e)
+      keys_[e] = admitted[group] ? keys_[e] : kTaken + IntVec{};
   places_ > 24 * count ? rank_by_sorting(count) : rank_by_scanning();
 }
 
@@ -67,44 +83,43 @@ void Ranking::rank_by_sorting(int64_t count) {
   }
 }
 
-Selector::Selector(In noise, In token_mask, bool over_all, Out weights, Out indices, Out logits)
-    : experts(logits.size[logits.rank - 1]),
-      k(weights.size[weights.rank - 1]),
-      scores(experts),
+Selector::Selector(In noise, In token_mask, In selection_bias, const Rule& rule, Out weights,
+                   Out indices, Out logits_out)
+    : experts(logits_out.size[logits_out.rank - 1]),
+      k(rule.k),
+      logits(experts),
       noise_(noise),
       token_mask_(token_mask),
-      over_all_(over_all),
+      bias_(selection_bias),
+      rule_(rule),
+      needs_scores_(selection_bias || rule.expert_groups > 1),
       weights_(weights),
       indices_(indices),
-      logits_(logits),
+      logits_(logits_out),
       noisy_(noise ? experts : 0),
+      scores_(needs_scores_ ? experts : 0),
       shares_(k),
-      ranking_(experts, k) {}
+      ratings_(needs_scores_ ? rule.expert_groups : 0),
+      admitted_(needs_scores_ ? rule.expert_groups : 0),
+      ranking_(experts, k),
+      group_ranking_(needs_scores_ ? rule.expert_groups : 0, needs_scores_ ? rule.top_groups : 0) {}
 
 void Selector::select(int64_t first, int64_t count) {
   IntVec real = IntVec{} - 1;
   if (token_mask_) {
     for (int lane = 0; lane < count; ++lane)
       real[lane] = -(token_mask_.as<uint8_t>()[first + lane] != 0);
-    for (int64_t e = 0; e < experts; ++e) scores[e] = real ? scores[e] : Vec{};
+    for (int64_t e = 0; e < experts; ++e) logits[e] = real ? logits[e] : Vec{};
   }
-  write_lanes(scores.data(), logits_, first, count);
+  write_lanes(logits.data(), logits_, first, count);
 
-  Vec* const noisy = noise_ ? noisy_.data() : scores.data();
+  Vec* const noisy = noise_ ? noisy_.data() : logits.data();
   if (noise_) {
     read_lanes(noise_, first, count, noisy);
-    for (int64_t e = 0; e < experts; ++e) noisy[e] += scores[e];
+    for (int64_t e = 0; e < experts; ++e) noisy[e] += logits[e];
   }
-  ranking_.rank(noisy, count);
-
-  const Vec peak = ranking_.value[0];
-  DoubleVec total{};
-  for (int64_t j = 0; j < k; ++j) shares_[j] = exp(ranking_.value[j] - peak);
-  if (over_all_)
-    for (int64_t e = 0; e < experts; ++e) total += to_doubles(exp(noisy[e] - peak));
-  else
-    for (int64_t j = 0; j < k; ++j) total += to_doubles(shares_[j]);
-  for (int64_t j = 0; j < k; ++j) shares_[j] = real ? shares_[j] / to_floats(total) : Vec{};
+  needs_scores_ ? rank_by_scores(noisy, first, count) : ranking_.rank(noisy, count);
+  weigh(noisy, real);
   write_lanes(shares_.data(), weights_, first, count);
 
   int64_t* const indices = indices_.as<int64_t>() + first * k;
@@ -112,6 +127,74 @@ void Selector::select(int64_t first, int64_t count) {
     const IntVec chosen = real ? ranking_.expert[j] : IntVec{} - 1;
     for (int lane = 0; lane < count; ++lane) indices[lane * stride + j] = chosen[lane];
   }
+}
+
+// Leaves the chosen logits, and not their biased scores, in the ranking's values.
+void Selector::rank_by_scores(const Vec* noisy, int64_t first, int64_t count) {
+  if (rule_.weighting.sigmoid) {
+    for (int64_t e = 0; e < experts; ++e) scores_[e] = 1 / (1 + exp(-noisy[e]));
+  } else {
+    const Vec peak = highest(noisy, experts);
+    DoubleVec sum{};
+    for (int64_t e = 0; e < experts; ++e) sum += to_doubles(scores_[e] = exp(noisy[e] - peak));
+    for (int64_t e = 0; e < experts; ++e) scores_[e] /= to_floats(sum);
+  }
+  if (bias_) add_bias(first, count);
+  const bool limited = rule_.expert_groups > 1;
+  if (limited) admit_best_groups(count);
+  ranking_.rank(bias_ ? scores_.data() : noisy, count, limited ? admitted_.data() : nullptr,
+                rule_.expert_groups);
+  for (int64_t j = 0; j < k && bias_; ++j)
+    for (int lane = 0; lane < count; ++lane)
+      ranking_.value[j][lane] = noisy[ranking_.expert[j][lane]][lane];
+}
+
+void Selector::add_bias(int64_t first, int64_t count) {
+  const int64_t run = logits_.numel() / bias_.numel();  // the tokens that share a row of the bias
+  for (int64_t row = first / run; row * run < first + count; ++row) {
+    const IntVec own = (lane_numbers() >= int32_t(std::max<int64_t>(row * run - first, 0))) &
+                       (lane_numbers() < int32_t(std::min(count, (row + 1) * run - first)));
+    const float* const bias = bias_.as<float>() + row * experts;
+    for (int64_t e = 0; e < experts; ++e) scores_[e] = own ? scores_[e] + bias[e] : scores_[e];
+  }
+}
+
+void Selector::admit_best_groups(int64_t count) {
+  const int64_t size = experts / rule_.expert_groups;
+  for (int64_t group = 0; group < rule_.expert_groups; ++group) {
+    IntVec best = kTaken + IntVec{}, second = best;
+    for (int64_t e = group * size; e < (group + 1) * size; ++e) {
+      const IntVec key = key_of(scores_[e]), lower = key < best ? key : best;
+      second = lower > second ? lower : second;
+      best = key > best ? key : best;
+    }
+    ratings_[group] = (Vec)flip_negatives(best) + (size > 1 ? (Vec)flip_negatives(second) : Vec{});
+  }
+  group_ranking_.rank(ratings_.data(), count);
+  std::fill_n(admitted_.data(), rule_.expert_groups, IntVec{});
+  for (int64_t place = 0; place < rule_.top_groups; ++place)
+    for (int lane = 0; lane < kLanes; ++lane)
+      admitted_[group_ranking_.expert[place][lane]][lane] = -1;
+}
+
+// Turns the chosen logits into `shares_`.
+void Selector::weigh(const Vec* noisy, IntVec real) {
+  const Weighting weighting = rule_.weighting;
+  const Vec* const chosen = ranking_.value.data();
+  Vec peak = chosen[0];
+  if (needs_scores_) peak = weighting.renormalize ? highest(chosen, k) : highest(noisy, experts);
+  const Vec shift = weighting.renormalize ? min(Vec{}, peak) : Vec{};
+  for (int64_t j = 0; j < k; ++j)
+    shares_[j] = weighting.sigmoid ? sigmoid(chosen[j], shift) : exp(chosen[j] - peak);
+  DoubleVec total{};
+  if (weighting.renormalize)
+    for (int64_t j = 0; j < k; ++j) total += to_doubles(shares_[j]);
+  else if (weighting.sigmoid)
+    total += 1;
+  else
+    for (int64_t e = 0; e < experts; ++e) total += to_doubles(exp(noisy[e] - peak));
+  for (int64_t j = 0; j < k; ++j)
+    shares_[j] = real ? shares_[j] / to_floats(total) * weighting.scale : Vec{};
 }
 
 LogitGradient::LogitGradient(const SavedChoice& saved)
@@ -122,8 +205,8 @@ LogitGradient::LogitGradient(const SavedChoice& saved)
       of_expert(experts),
       saved_(saved),
       weights_(k),
-      noisy_(saved.over_all ? experts : 0),
-      noise_(saved.over_all && saved.noise ? experts : 0) {}
+      noisy_(saved.weighting.sigmoid || !saved.weighting.renormalize ? experts : 0),
+      noise_(saved.noise ? experts : 0) {}
 
 void LogitGradient::compute(int64_t first, int64_t count) {
   real = real_tokens(saved_.indices, first, count);
@@ -153,26 +236,48 @@ void LogitGradient::through_weights(int64_t first, int64_t count) {
   read_lanes(saved_.weights, first, count, weights_.data());
   read_lanes(saved_.weights_grad, first, count, of_chosen.data());
 
-  // Weights that sum to 1 ignore a shift of their gradient; this one saves the best one's digits.
-  const Vec shift = saved_.over_all ? Vec{} : of_chosen[0];
+  // Weights with a fixed sum are blind to a constant added to their gradients. Subtracting the
+  // heaviest weight's gradient avoids a cancellation when that weight is nearly the whole sum.
+  const Weighting weighting = saved_.weighting;
+  Vec shift{}, heaviest = splat(-1);
+  for (int64_t j = 0; j < k && weighting.renormalize; ++j) {
+    shift = weights_[j] > heaviest ? of_chosen[j] : shift;
+    heaviest = max(weights_[j], heaviest);
+  }
   DoubleVec sum{};
   for (int64_t j = 0; j < k; ++j)
     sum += to_doubles(of_chosen[j] = weights_[j] * (of_chosen[j] - shift));
   const Vec mean = to_floats(sum);
 
-  if (saved_.over_all) {
-    read_lanes(saved_.logits, first, count, noisy_.data());
-    if (saved_.noise) read_lanes(saved_.noise, first, count, noise_.data());
-    Vec peak = splat(-kInfinity);
+  if (weighting.renormalize)
+    for (int64_t j = 0; j < k; ++j) of_chosen[j] -= weights_[j] * (mean / weighting.scale);
+  if (weighting.sigmoid) {  // so far it is the gradient of the sigmoid's log
+    if (saved_.noise) read_noisy(first, count);
+    for (int64_t j = 0; j < k; ++j) {
+      Vec logit = saved_.noise ? Vec{} : gather_lanes(saved_.logits, first, count, expert[j]);
+      for (int lane = 0; lane < count && saved_.noise; ++lane)
+        logit[lane] = noisy_[expert[j][lane]][lane];
+      of_chosen[j] *= sigmoid(-logit);
+    }
+  }
+  if (weighting.reads_all_logits()) {
+    read_noisy(first, count);
+    const Vec peak = highest(noisy_.data(), experts);
+    DoubleVec total{};
+    for (int64_t e = 0; e < experts; ++e) total += to_doubles(noisy_[e] = exp(noisy_[e] - peak));
+    const Vec pull = mean / to_floats(total);
     for (int64_t e = 0; e < experts; ++e)
-      peak = max(peak, saved_.noise ? noisy_[e] += noise_[e] : noisy_[e]);
-    for (int64_t e = 0; e < experts; ++e)
-      of_expert[e] = (sparse ? Vec{} : of_expert[e]) - mean * weights_[0] * exp(noisy_[e] - peak);
+      of_expert[e] = (sparse ? Vec{} : of_expert[e]) - pull * noisy_[e];
     sparse = false;
-  } else {
-    for (int64_t j = 0; j < k; ++j) of_chosen[j] -= weights_[j] * mean;
   }
   if (!sparse) add_chosen();
+}
+
+void LogitGradient::read_noisy(int64_t first, int64_t count) {
+  read_lanes(saved_.logits, first, count, noisy_.data());
+  if (!saved_.noise) return;
+  read_lanes(saved_.noise, first, count, noise_.data());
+  for (int64_t e = 0; e < experts; ++e) noisy_[e] += noise_[e];
 }
 
 void LogitGradient::spread() {
@@ -188,19 +293,28 @@ void LogitGradient::add_chosen() {
       of_expert[expert[j][lane]][lane] += of_chosen[j][lane];
 }
 
-void select_forward(In scores, In noise, In token_mask, int64_t, bool over_all, Out weights,
-                    Out indices, Out logits) {
+void select_forward(In given, In noise, In token_mask, In selection_bias, int64_t k, bool sigmoid,
+                    bool renormalize, double scale, int64_t expert_groups, int64_t top_groups,
+                    Out weights, Out indices, Out logits) {
+  const Rule rule{k, {sigmoid, renormalize, float(scale)}, expert_groups, top_groups};
   for_each_token_vector(
-      logits, [&] { return Selector(noise, token_mask, over_all, weights, indices, logits); },
+      logits,
+      [&] { return Selector(noise, token_mask, selection_bias, rule, weights, indices, logits); },
       [&](int64_t first, int64_t count, Selector& selector) {
-        read_lanes(scores, first, count, selector.scores.data());
+        read_lanes(given, first, count, selector.logits.data());
         selector.select(first, count);
       });
 }
 
 void select_backward(In weights, In indices, In logits, In noise, In weights_grad, In logits_grad,
-                     bool over_all, Out grad) {
-  const SavedChoice saved{weights, indices, logits, noise, weights_grad, logits_grad, over_all};
+                     bool sigmoid, bool renormalize, double scale, Out grad) {
+  const SavedChoice saved{weights,
+                          indices,
+                          logits,
+                          noise,
+                          weights_grad,
+                          logits_grad,
+                          {sigmoid, renormalize, float(scale)}};
   for_each_token_vector(
       logits, [&] { return LogitGradient(saved); },
       [&](int64_t first, int64_t count, LogitGradient& gradient) {

@@ -1,5 +1,5 @@
 // The top-k choice and its gradient, for up to kLanes tokens at a time: one in each lane.
-// Tokens are numbered through all groups.
+// Tokens are numbered through all routers.
 #pragma once
 
 #include "cpu/gate/lanes.h"
@@ -32,7 +32,8 @@ class Ranking {
   Ranking(int64_t experts, int64_t places)
       : expert(places), value(places), experts_(experts), places_(places), keys_(experts) {}
 
-  void rank(const Vec* values, int64_t count);
+  // `admitted` [groups] bars the equal runs of experts for which a lane of it is 0.
+  void rank(const Vec* values, int64_t count, const IntVec* admitted = nullptr, int64_t groups = 1);
 
   const Buffer<IntVec> expert;
   const Buffer<Vec> value;
@@ -45,28 +46,52 @@ class Ranking {
   const Buffer<IntVec> keys_;
 };
 
+// Together, the Rule of fusemoe_kernels/ops/gate/gating.py.
+struct Weighting {
+  bool sigmoid, renormalize;
+  float scale;
+
+  // Otherwise a weight depends only on the chosen logits.
+  bool reads_all_logits() const { return !sigmoid && !renormalize; }
+};
+struct Rule {
+  int64_t k;
+  Weighting weighting;
+  int64_t expert_groups, top_groups;
+};
+
 class Selector {
  public:
-  Selector(In noise, In token_mask, bool over_all, Out weights, Out indices, Out logits);
+  Selector(In noise, In token_mask, In selection_bias, const Rule& rule, Out weights, Out indices,
+           Out logits);
 
-  // Writes the three outputs of these tokens, from the logits that the caller has put in `scores`.
+  // Writes the three outputs of these tokens, from the `logits` that the caller has filled.
   void select(int64_t first, int64_t count);
 
   const int64_t experts, k;
-  const Buffer<Vec> scores;
+  const Buffer<Vec> logits;  // [E]
 
  private:
-  In noise_, token_mask_;
-  const bool over_all_;
+  void rank_by_scores(const Vec* noisy, int64_t first, int64_t count);
+  void add_bias(int64_t first, int64_t count);
+  void admit_best_groups(int64_t count);
+  void weigh(const Vec* noisy, IntVec real);
+
+  In noise_, token_mask_, bias_;
+  const Rule rule_;
+  const bool needs_scores_;  // or the logits alone give the order
   Out weights_, indices_, logits_;
-  const Buffer<Vec> noisy_, shares_;
-  Ranking ranking_;
+  const Buffer<Vec> noisy_, scores_;  // [E]
+  const Buffer<Vec> shares_;          // [k]
+  const Buffer<Vec> ratings_;         // [expert_groups]
+  const Buffer<IntVec> admitted_;     // [expert_groups]
+  Ranking ranking_, group_ranking_;
 };
 
 // What the forward pass made, and the gradients that came back. Either gradient may be None.
 struct SavedChoice {
   In weights, indices, logits, noise, weights_grad, logits_grad;
-  bool over_all;
+  Weighting weighting;
 };
 
 // The whole gradient of the logits, which is 0 for masked tokens.
@@ -87,6 +112,7 @@ class LogitGradient {
 
  private:
   void through_weights(int64_t first, int64_t count);
+  void read_noisy(int64_t first, int64_t count);
   void add_chosen();
 
   const SavedChoice saved_;

@@ -1,10 +1,16 @@
 """The argument checks of the gate operations."""
 
-from typing import Any
-
 from torch import Tensor
 
-from fusemoe_kernels.ops.gate.gating import GATES, LOSSES, MAX_EXPERTS, MAX_WIDTH, Gating
+from fusemoe_kernels.ops.gate.gating import (
+    GATES,
+    LOSSES,
+    MAX_EXPERTS,
+    MAX_WIDTH,
+    SCORES,
+    UNNORMALIZED,
+    Gating,
+)
 from fusemoe_kernels.runtime.checks import (
     INTEGERS,
     check_choice,
@@ -17,9 +23,14 @@ from fusemoe_kernels.runtime.checks import (
 )
 from fusemoe_kernels.runtime.plain import once_per_signature
 
+Extras = tuple[Tensor | None, Tensor | None, Tensor | None]  # noise, token_mask and selection_bias
+Options = tuple[int, str | None, str, float, int, int | None]  # `check_rule`'s, from k on
+
 
 @once_per_signature
-def check_gate(x: Tensor, centroids: Tensor, kind: str, temperature: float, *choice: Any) -> None:
+def check_gate(
+    x: Tensor, centroids: Tensor, kind: str, temperature: float, extras: Extras, options: Options
+) -> None:
     grouped = isinstance(centroids, Tensor) and centroids.ndim == 3
     check_tensor("x", x, "G, ..., D" if grouped else "..., D")
     check_tensor("centroids", centroids, "G, E, D" if grouped else "E, D")
@@ -31,13 +42,13 @@ def check_gate(x: Tensor, centroids: Tensor, kind: str, temperature: float, *cho
     check_int("the width of centroids", centroids.shape[-1], 0, MAX_WIDTH)
     check_choice("kind", kind, GATES)
     check_positive("temperature", temperature)
-    _check_selection("x", x, centroids.shape[-2], *choice)
+    _check_selection("x", x, centroids.shape[-2], extras, options)
 
 
 @once_per_signature
-def check_select(logits: Tensor, *choice: Any) -> None:
+def check_select(logits: Tensor, extras: Extras, options: Options) -> None:
     _check_logits("logits", logits)
-    _check_selection("logits", logits, logits.shape[-1], *choice)
+    _check_selection("logits", logits, logits.shape[-1], extras, options)
 
 
 def _check_logits(name: str, logits: Tensor) -> None:
@@ -45,18 +56,54 @@ def _check_logits(name: str, logits: Tensor) -> None:
     check_int(f"the number of experts in {name}", logits.shape[-1], 1, MAX_EXPERTS)
 
 
-def _check_selection(
-    name: str,
-    tokens: Tensor,
+def check_rule(
     experts: int,
     k: int,
-    noise: Tensor | None,
     normalize: str | None,
-    token_mask: Tensor | None,
+    score: str,
+    scale: float,
+    expert_groups: int,
+    top_groups: int | None,
+) -> None:
+    """The options of the choice, which layers also check when they are made."""
+    check_int("k", k, 1, experts)
+    check_choice("score", score, SCORES)
+    check_choice("normalize", normalize, (None, "topk", *UNNORMALIZED.values()))
+    if normalize not in (None, "topk", UNNORMALIZED[score]):
+        raise ValueError(
+            f"with score={score!r}, normalize must be 'topk' or {UNNORMALIZED[score]!r}, "
+            f"got {normalize!r}"
+        )
+    check_positive("scale", scale)
+    check_int("expert_groups", expert_groups, 1)
+    if experts % expert_groups:
+        raise ValueError(f"expert_groups must divide the {experts} experts, got {expert_groups}")
+    if top_groups is not None:
+        check_int("top_groups", top_groups, 1)
+        if top_groups > expert_groups:
+            raise ValueError(
+                f"top_groups must be at most expert_groups = {expert_groups}, got {top_groups}"
+            )
+        if k > (admitted := top_groups * (experts // expert_groups)):
+            raise ValueError(
+                f"k must be at most the {admitted} experts in top_groups = {top_groups} groups, "
+                f"got {k}"
+            )
+
+
+def _check_selection(
+    name: str, tokens: Tensor, experts: int, extras: Extras, options: Options
 ) -> None:
     """What both gates take. `tokens` is the argument `name`, with a row for each token."""
-    check_int("k", k, 1, experts)
-    check_choice("normalize", normalize, (None, "topk", "all"))
+    check_rule(experts, *options)
+    noise, token_mask, bias = extras
+    if bias is not None:
+        per_router = isinstance(bias, Tensor) and bias.ndim == 2 and tokens.ndim > 1
+        check_tensor("selection_bias", bias, "G, E" if per_router else "E")
+        check_same("number of experts", "selection_bias", bias.shape[-1], "the logits", experts)
+        if per_router:
+            check_same("number of routers", "selection_bias", bias.shape[0], name, tokens.shape[0])
+        check_same("device", "selection_bias", bias.device, name, tokens.device)
     if noise is not None:
         check_tensor("noise", noise, "..., E")
         check_same("shape", "noise", noise.shape, "the logits", (*tokens.shape[:-1], experts))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusemoe_kernels.ops.gate import operators, reference
 from fusemoe_kernels.ops.gate.checks import check_balance, check_gate, check_select
-from fusemoe_kernels.ops.gate.gating import GATES, LOSSES, Gating, softmax_over_all
+from fusemoe_kernels.ops.gate.gating import LOSSES, Gating, Rule, renormalizes
 from fusemoe_kernels.ops.gate.operators import CV2, GATE
 from fusemoe_kernels.runtime.autograd import apply, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend
@@ -25,17 +25,50 @@ def topk_gate(
     noise: Tensor | None = None,
     normalize: str | None = None,
     token_mask: Tensor | None = None,
+    score: str = "softmax",
+    scale: float = 1.0,
+    selection_bias: Tensor | None = None,
+    expert_groups: int = 1,
+    top_groups: int | None = None,
 ) -> Gating:
-    """Choose k experts for each token of x [..., D] by its likeness to their centroids [E, D].
+    """Choose k experts for each token by its likeness to their centroids.
 
-    A logit is minus the Euclidean ("laplace"), Manhattan ("laplace_l1") or squared ("gaussian")
-    distance, or the dot product ("softmax"), over `temperature`. The rest is `topk_select`.
+    | `kind` | The logit, before it is divided by `temperature` |
+    |---|---|
+    | `"laplace"` | minus the Euclidean distance, as in the FuseMoE paper |
+    | `"laplace_l1"` | minus the Manhattan distance |
+    | `"gaussian"` | minus the squared Euclidean distance |
+    | `"softmax"` | the dot product, as in a linear router without a bias |
 
-    Centroids [G, E, D] are G routers, of which router g serves x[g].
+    The rest is `topk_select`, in the same kernel. Distances keep their digits when a token is close
+    to a centroid and far from the origin. At distance 0, that pair's gradient is 0. Autocast
+    rounds nothing here.
+
+    Args:
+        x: `[..., D]`, the tokens, with D at most 2³⁰. With G routers it is `[G, ..., D]`: expand
+            it to show the same tokens to each.
+        centroids: `[E, D]`, with at most 4,096 experts, in any floating dtype. The transpose of a
+            `[D, E]` parameter needs no copy. `[G, E, D]` holds G routers, and g serves `x[g]`.
+        k: The number of choices for each token, from 1 to E.
+        kind: The logit, from the table above.
+        temperature: A positive divisor of the logits.
+        noise: `[..., E]`. See `topk_select`, as for all that follow.
+        normalize: `"topk"`, `"all"` or `"none"`.
+        token_mask: `[...]`, False for padding.
+        score: `"softmax"` or `"sigmoid"`.
+        scale: A positive factor of the weights.
+        selection_bias: `[E]` or `[G, E]`, which affects only the choice.
+        expert_groups: The number of equal groups of consecutive experts.
+        top_groups: The number of groups that a token may choose from.
+
+    Returns:
+        The choices. Weights and logits are differentiable in `x`, `centroids` and `noise`.
     """
-    k, temperature = to_python(k), to_python(temperature)
-    check_gate(x, centroids, kind, temperature, k, noise, normalize, token_mask)
-    backend = choose_backend(GATE, x, centroids, noise)
+    k, temperature, scale = to_python(k), to_python(temperature), to_python(scale)
+    expert_groups, top_groups = to_python(expert_groups), to_python(top_groups)
+    options = k, normalize, score, scale, expert_groups, top_groups
+    check_gate(x, centroids, kind, temperature, (noise, token_mask, selection_bias), options)
+    backend = choose_backend(GATE, x, centroids, noise, selection_bias)
     if backend == "reference":
         return reference.topk_gate(
             x,
@@ -46,6 +79,11 @@ def topk_gate(
             noise=noise,
             normalize=normalize,
             token_mask=token_mask,
+            score=score,
+            scale=scale,
+            selection_bias=selection_bias,
+            expert_groups=expert_groups,
+            top_groups=top_groups,
         )
     outputs = apply(
         _Gate,
@@ -54,10 +92,10 @@ def topk_gate(
         centroids,
         None if noise is None else _with_rank(noise, centroids.ndim),
         None if token_mask is None else token_mask.bool().reshape(-1),
-        k,
-        GATES.index(kind),
+        None if selection_bias is None else selection_bias.detach().float(),
+        str(kind),
         float(temperature),
-        softmax_over_all(normalize, k),
+        _rule(*options),
     )
     return _shaped_like(x, outputs)
 
@@ -69,19 +107,60 @@ def topk_select(
     noise: Tensor | None = None,
     normalize: str | None = None,
     token_mask: Tensor | None = None,
+    score: str = "softmax",
+    scale: float = 1.0,
+    selection_bias: Tensor | None = None,
+    expert_groups: int = 1,
+    top_groups: int | None = None,
 ) -> Gating:
-    """Choose the k largest of `logits` [..., E] plus `noise`, and weigh them by a softmax.
+    """Choose each token's k best experts from the logits of any gate, and weigh them.
 
-    The softmax is over the chosen experts (`normalize="topk"`, the default) or over all of them
-    ("all", the default at k = 1). A tie goes to the lower index. A token whose `token_mask` [...]
-    is False gets indices -1, weights 0 and logits 0, whatever it holds.
+    The scores are the softmax, or the sigmoids, of `logits + noise`. The highest are chosen, with
+    NaN first and a tie going to the lower index. A logit of `-inf` gives its expert weight 0. A
+    token whose scores are NaN gets NaN weights, and leaves the other tokens as they are.
+
+    DeepSeek-V3's router is `score="sigmoid"` with a `scale`, a `selection_bias`, `expert_groups`
+    and `top_groups`.
+
+    Args:
+        logits: `[..., E]`, with at most 4,096 experts.
+        k: The number of choices for each token, from 1 to the number of experts it may choose from.
+            A GPU compiles a kernel for each k, which takes k passes over the logits.
+        noise: `[..., E]`, added to the logits before the choice and the weights.
+        normalize: `"topk"` divides the chosen scores by their sum. `"all"` for softmax scores, and
+            `"none"` for sigmoids, leave them as they are. None means `"topk"`, except at k = 1,
+            where that would leave the gate without a gradient.
+        token_mask: `[...]`. A token that is False or 0 here gets indices -1, weights 0 and logits
+            0, whatever it holds.
+        score: `"softmax"` over all experts, or a `"sigmoid"` of each logit.
+        scale: A positive factor of the weights, applied last.
+        selection_bias: `[E]`, or `[G, E]` with row g for `logits[g]`. It is added to the scores for
+            the choice and its order, but not for the weights, so that it can balance the load
+            without a loss. It gets no gradient, and may be updated before the backward pass.
+        expert_groups: The number of equal groups of consecutive experts. It must divide E.
+        top_groups: A token chooses only among this many groups: those whose two best scores, with
+            their bias, have the highest sum. None admits all.
+
+    Returns:
+        The choices. Weights and logits are differentiable in `logits` and `noise`.
     """
-    k = to_python(k)
-    check_select(logits, k, noise, normalize, token_mask)
-    backend = choose_backend(GATE, logits, noise)
+    k, scale = to_python(k), to_python(scale)
+    expert_groups, top_groups = to_python(expert_groups), to_python(top_groups)
+    options = k, normalize, score, scale, expert_groups, top_groups
+    check_select(logits, (noise, token_mask, selection_bias), options)
+    backend = choose_backend(GATE, logits, noise, selection_bias)
     if backend == "reference":
         return reference.topk_select(
-            logits, k, noise=noise, normalize=normalize, token_mask=token_mask
+            logits,
+            k,
+            noise=noise,
+            normalize=normalize,
+            token_mask=token_mask,
+            score=score,
+            scale=scale,
+            selection_bias=selection_bias,
+            expert_groups=expert_groups,
+            top_groups=top_groups,
         )
     outputs = apply(
         _Select,
@@ -89,8 +168,8 @@ def topk_select(
         _with_rank(logits, 2),
         None if noise is None else _with_rank(noise, 2),
         None if token_mask is None else token_mask.bool().reshape(-1),
-        k,
-        softmax_over_all(normalize, k),
+        None if selection_bias is None else selection_bias.detach().float(),
+        _rule(*options),
     )
     return _shaped_like(logits, outputs)
 
@@ -104,12 +183,38 @@ def balance_loss(
     noise: Tensor | None = None,
     noise_scale: Tensor | None = None,
 ) -> Tensor:
-    """`coef` times a loss on how evenly `gating` uses its experts, as a float32 scalar.
+    """A loss on how evenly a gate uses its experts.
 
-    `kind` is "cv2", "switch", "usage", "cv" or "entropy". The tokens form `groups` equal runs, one
-    for each router, whose losses are added; "entropy" compares them. Masked tokens count nowhere.
-    Given the `noise` that the gate added and its deviation `noise_scale`, both shaped like the
-    logits, "cv2" takes a differentiable estimate of each expert's load in place of the count.
+    An expert's importance is the sum of its weights, its load is the number of choices that name
+    it, and its usage is the tokens' mean of `softmax(logits)`. CV² is the unbiased variance over
+    the experts, divided by their squared mean plus 1e-10. Masked tokens count nowhere, and with no
+    tokens the loss is 0.
+
+    | `kind` | The loss | When balanced |
+    |---|---|---|
+    | `"cv2"` | CV²(importance) + CV²(load) | 0 |
+    | `"switch"` | E · Σ usage · share of the load, as in the Switch Transformer | 1 |
+    | `"usage"` | Σ usage² | 1 / E |
+    | `"cv"` | √CV²(usage) | 0 |
+    | `"entropy"` | the groups' mean entropy of usage, minus the entropy of their mean usage | |
+
+    `"entropy"` is 0 when all groups use the experts alike, and so always for one group. It falls
+    towards `-ln(groups)` as each group takes experts of its own.
+
+    Args:
+        gating: The output of `topk_gate` or `topk_select`. An index out of range raises ValueError
+            on a CPU, and trips a device assertion on a GPU.
+        kind: The loss, from the table above.
+        groups: The tokens form this many equal runs, one for each router. Their losses are added,
+            except that `"entropy"` compares those that have tokens.
+        coef: A factor of the loss.
+        noise: `[..., E]`, the noise that the gate added. With it, and k below E, `"cv2"` takes a
+            load that has a gradient: the sum of each token's chance of having the expert among its
+            k highest logits, if that expert's noise were drawn again. Other kinds ignore it.
+        noise_scale: `[..., E]`, the standard deviation of the normal `noise`. Give both or neither.
+
+    Returns:
+        A float32 scalar.
     """
     groups, coef = to_python(groups), to_python(coef)
     check_balance(gating, kind, groups, coef, noise, noise_scale)
@@ -134,6 +239,15 @@ def balance_loss(
     )
 
 
+def _rule(
+    k: int, normalize: str | None, score: str, scale: float, groups: int, top_groups: int | None
+) -> Rule:
+    if top_groups is None or top_groups == groups:
+        groups = top_groups = 1
+    sigmoid, renormalize = bool(score == "sigmoid"), bool(renormalizes(normalize, k))
+    return Rule(k, sigmoid, renormalize, float(scale), groups, top_groups)
+
+
 def _with_rank(tokens: Tensor, rank: int) -> Tensor:
     """[..., n] as [T, n], or [G, ..., n] as [G, T, n]."""
     if tokens.ndim == rank:
@@ -148,14 +262,21 @@ def _shaped_like(tokens: Tensor, outputs: tuple[Tensor, Tensor, Tensor]) -> Gati
     return Gating(*[output.view(*tokens.shape[:-1], output.shape[-1]) for output in outputs])
 
 
-def _noise_grad(ctx: Any, choice: list[Any], weights_grad: Tensor | None) -> Tensor | None:
-    """`choice` is the weights, indices, logits and noise. Only the weights depend on the noise."""
-    if weights_grad is None:
-        return None
-    weights, indices, logits, noise = choice
+def _logits_grad(
+    ctx: Any,
+    gating: Gating,
+    noise: Tensor | None,
+    weights_grad: Tensor | None,
+    logits_grad: Tensor | None,
+) -> Tensor:
     return operators.select_backward(
-        ctx.backend, weights, indices, logits, noise, weights_grad, None, ctx.over_all
-    ).to(noise.dtype)
+        ctx.backend, *gating, noise, weights_grad, logits_grad, *ctx.weighting
+    )
+
+
+def _noise_grad(ctx: Any, gating: Gating, noise: Tensor, grad: Tensor | None) -> Tensor | None:
+    """`grad` is that of the weights, which alone depend on the noise."""
+    return None if grad is None else _logits_grad(ctx, gating, noise, grad, None).to(noise.dtype)
 
 
 class _Gate(torch.autograd.Function):
@@ -167,16 +288,17 @@ class _Gate(torch.autograd.Function):
         centroids: Tensor,
         noise: Tensor | None,
         token_mask: Tensor | None,
-        k: int,
-        gate: int,
+        selection_bias: Tensor | None,
+        kind: str,
         temperature: float,
-        over_all: bool,
+        rule: Rule,
     ) -> tuple[Tensor, Tensor, Tensor]:
         outputs = operators.gate_forward(
-            backend, x, centroids, noise, token_mask, k, gate, temperature, over_all
+            backend, x, centroids, noise, token_mask, selection_bias, kind, temperature, *rule
         )
         save(ctx, backend, x, centroids, *outputs, noise)
-        ctx.gate, ctx.temperature, ctx.over_all = gate, temperature, over_all
+        ctx.kind, ctx.temperature, ctx.masked = kind, temperature, token_mask is not None
+        ctx.weighting = rule.sigmoid, rule.renormalize, rule.scale
         ctx.set_materialize_grads(False)
         return outputs
 
@@ -185,8 +307,8 @@ class _Gate(torch.autograd.Function):
         ctx: Any, weights_grad: Tensor | None, _: Any, logits_grad: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         x, centroids, weights, indices, logits, noise = saved(ctx)
-        wants_x, wants_centroids, wants_noise = ctx.needs_input_grad[1:4]
-        x_grad = centroids_grad = None
+        _, wants_x, wants_centroids, wants_noise, *_ = ctx.needs_input_grad
+        x_grad = centroids_grad = noise_grad = None
         if wants_x or wants_centroids:
             x_grad, centroids_grad = operators.gate_backward(
                 ctx.backend,
@@ -198,20 +320,22 @@ class _Gate(torch.autograd.Function):
                 noise,
                 weights_grad,
                 logits_grad,
-                ctx.gate,
+                ctx.kind,
                 ctx.temperature,
-                ctx.over_all,
+                *ctx.weighting,
+                ctx.masked,
                 wants_x,
                 wants_centroids,
                 # In the parameter's own layout, it spares autograd a slow, transposing copy.
                 centroids.stride(-1) > centroids.stride(-2),
             )
-        choice = [weights, indices, logits, noise]
+        if wants_noise:
+            noise_grad = _noise_grad(ctx, Gating(weights, indices, logits), noise, weights_grad)
         return (
             None,
             x_grad if wants_x else None,
             centroids_grad if wants_centroids else None,
-            _noise_grad(ctx, choice, weights_grad) if wants_noise else None,
+            noise_grad,
             *[None] * 5,
         )
 
@@ -221,15 +345,15 @@ class _Select(torch.autograd.Function):
     def forward(
         ctx: Any,
         backend: str,
-        scores: Tensor,
+        given: Tensor,
         noise: Tensor | None,
         token_mask: Tensor | None,
-        k: int,
-        over_all: bool,
+        selection_bias: Tensor | None,
+        rule: Rule,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        outputs = operators.select_forward(backend, scores, noise, token_mask, k, over_all)
+        outputs = operators.select_forward(backend, given, noise, token_mask, selection_bias, *rule)
         save(ctx, backend, *outputs, noise)
-        ctx.dtype, ctx.over_all = scores.dtype, over_all
+        ctx.dtype, ctx.weighting = given.dtype, (rule.sigmoid, rule.renormalize, rule.scale)
         ctx.set_materialize_grads(False)
         return outputs
 
@@ -237,21 +361,13 @@ class _Select(torch.autograd.Function):
     def backward(
         ctx: Any, weights_grad: Tensor | None, _: Any, logits_grad: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        weights, indices, logits, noise = choice = saved(ctx)
-        scores_grad = None
-        if ctx.needs_input_grad[1]:
-            scores_grad = operators.select_backward(
-                ctx.backend,
-                weights,
-                indices,
-                logits,
-                noise,
-                weights_grad,
-                logits_grad,
-                ctx.over_all,
-            ).to(ctx.dtype)
-        noise_grad = _noise_grad(ctx, choice, weights_grad) if ctx.needs_input_grad[2] else None
-        return None, scores_grad, noise_grad, None, None, None
+        weights, indices, logits, noise = saved(ctx)
+        _, wants_given, wants_noise, *_ = ctx.needs_input_grad
+        gating, given_grad = Gating(weights, indices, logits), None
+        if wants_given:
+            given_grad = _logits_grad(ctx, gating, noise, weights_grad, logits_grad).to(ctx.dtype)
+        noise_grad = _noise_grad(ctx, gating, noise, weights_grad) if wants_noise else None
+        return None, given_grad, noise_grad, None, None, None
 
 
 class _Balance(torch.autograd.Function):

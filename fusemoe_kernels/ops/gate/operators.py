@@ -1,7 +1,7 @@
 """The gate operators. A gradient that is not wanted comes back with no elements.
 
-x is [T, D] and the centroids [E, D], or both have a leading axis of G routers. What belongs to the
-tokens has x's leading axes. `gate` and `loss` are places in GATES and LOSSES.
+csrc/cpu/gate/kernels.h gives each argument's shape. The arguments from `k` to `top_groups` are the
+fields of a Rule, and `loss` is a place in LOSSES.
 """
 
 import torch
@@ -29,10 +29,15 @@ def gate_forward(
     centroids: Tensor,
     noise: Tensor | None,
     token_mask: Tensor | None,
-    k: int,
-    gate: int,
+    selection_bias: Tensor | None,
+    kind: str,
     temperature: float,
-    over_all: bool,
+    k: int,
+    sigmoid: bool,
+    renormalize: bool,
+    scale: float,
+    expert_groups: int,
+    top_groups: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     return _empty_gating(x, k, centroids.shape[-2])
 
@@ -48,9 +53,12 @@ def gate_backward(
     noise: Tensor | None,
     weights_grad: Tensor | None,
     logits_grad: Tensor | None,
-    gate: int,
+    kind: str,
     temperature: float,
-    over_all: bool,
+    sigmoid: bool,
+    renormalize: bool,
+    scale: float,
+    masked: bool,
     wants_x: bool,
     wants_centroids: bool,
     transposed: bool,
@@ -67,13 +75,18 @@ def gate_backward(
 @kernel_op(GATE)
 def select_forward(
     backend: str,
-    scores: Tensor,
+    given: Tensor,
     noise: Tensor | None,
     token_mask: Tensor | None,
+    selection_bias: Tensor | None,
     k: int,
-    over_all: bool,
+    sigmoid: bool,
+    renormalize: bool,
+    scale: float,
+    expert_groups: int,
+    top_groups: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return _empty_gating(scores, k, scores.shape[-1])
+    return _empty_gating(given, k, given.shape[-1])
 
 
 @kernel_op(GATE)
@@ -85,9 +98,11 @@ def select_backward(
     noise: Tensor | None,
     weights_grad: Tensor | None,
     logits_grad: Tensor | None,
-    over_all: bool,
+    sigmoid: bool,
+    renormalize: bool,
+    scale: float,
 ) -> Tensor:
-    """The gradient of the scores. Without `logits_grad`, it is that of the noise too."""
+    """The gradient of the given logits. Without `logits_grad`, it is that of the noise too."""
     return logits.new_empty(*logits.shape)
 
 

@@ -1,13 +1,24 @@
 """The gates and their balance losses in plain PyTorch."""
 
 import math
+from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fusemoe_kernels.ops.gate.gating import GATES, LOSSES, Gating, softmax_over_all
+from fusemoe_kernels.ops.gate.gating import LOSSES, Gating, renormalizes
 from fusemoe_kernels.ops.routing.reference import best_first
 from fusemoe_kernels.runtime.autograd import no_autocast, sum_dtype
+from fusemoe_kernels.runtime.checks import check_choice
+
+# Each kind's logits, from tokens and centroids that broadcast against each other.
+KINDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "laplace": lambda x, centroids: -_root((x - centroids).square().sum(-1)),
+    "laplace_l1": lambda x, centroids: -(x - centroids).abs().sum(-1),
+    "gaussian": lambda x, centroids: -(x - centroids).square().sum(-1),
+    "softmax": lambda x, centroids: (x * centroids).sum(-1),
+}
 
 
 def topk_gate(
@@ -20,7 +31,13 @@ def topk_gate(
     noise: Tensor | None = None,
     normalize: str | None = None,
     token_mask: Tensor | None = None,
+    score: str = "softmax",
+    scale: float = 1.0,
+    selection_bias: Tensor | None = None,
+    expert_groups: int = 1,
+    top_groups: int | None = None,
 ) -> Gating:
+    check_choice("kind", kind, KINDS)
     dtype = sum_dtype(x, centroids, noise)
     x, centroids = x.to(dtype), centroids.to(dtype)
     if token_mask is not None:
@@ -28,8 +45,19 @@ def topk_gate(
     if centroids.ndim == 3:  # one router for each x[g]
         centroids = centroids[(slice(None),) + (None,) * (x.ndim - 2)]
     with no_autocast(x.device):
-        logits = _logits(x[..., None, :], centroids, kind) / temperature
-    return topk_select(logits, k, noise=noise, normalize=normalize, token_mask=token_mask)
+        logits = KINDS[kind](x[..., None, :], centroids) / temperature
+    return topk_select(
+        logits,
+        k,
+        noise=noise,
+        normalize=normalize,
+        token_mask=token_mask,
+        score=score,
+        scale=scale,
+        selection_bias=selection_bias,
+        expert_groups=expert_groups,
+        top_groups=top_groups,
+    )
 
 
 def topk_select(
@@ -39,18 +67,58 @@ def topk_select(
     noise: Tensor | None = None,
     normalize: str | None = None,
     token_mask: Tensor | None = None,
+    score: str = "softmax",
+    scale: float = 1.0,
+    selection_bias: Tensor | None = None,
+    expert_groups: int = 1,
+    top_groups: int | None = None,
 ) -> Gating:
     logits = logits.to(sum_dtype(logits, noise))
     real = torch.ones_like(logits[..., 0]) if token_mask is None else token_mask
     real = real[..., None] != 0
     logits = torch.where(real, logits, 0)
     noisy = logits if noise is None else logits + torch.where(real, noise, 0)
-    indices = best_first(noisy)[..., :k]
-    if softmax_over_all(normalize, k):
-        weights = noisy.softmax(-1).gather(-1, indices)
-    else:
-        weights = noisy.gather(-1, indices).softmax(-1)
+    indices = preference(noisy, score, selection_bias, expert_groups, top_groups)[..., :k]
+    weights = choice_weights(noisy, indices, score, normalize, scale)
     return Gating(torch.where(real, weights, 0), torch.where(real, indices, -1), logits)
+
+
+def preference(
+    noisy: Tensor,
+    score: str,
+    selection_bias: Tensor | None,
+    expert_groups: int,
+    top_groups: int | None,
+) -> Tensor:
+    """All experts [..., E], best first. Those outside a token's best groups come last."""
+    keys = noisy  # in the scores' order, without their ties where they round to 0 or 1
+    if selection_bias is not None:
+        if selection_bias.ndim == 2:  # one row for each noisy[g]
+            selection_bias = selection_bias[(slice(None),) + (None,) * (noisy.ndim - 2)]
+        keys = _scores(noisy, score) + selection_bias.to(noisy.dtype)
+    order = best_first(keys)
+    if top_groups is None or top_groups == expert_groups:
+        return order
+    size = noisy.shape[-1] // expert_groups
+    biased = _scores(noisy, score) if selection_bias is None else keys
+    groups = biased.unflatten(-1, (expert_groups, size))
+    ratings = groups.gather(-1, best_first(groups)[..., :2]).sum(-1)
+    group_ranks = best_first(ratings).argsort(dim=-1)
+    admitted = group_ranks.gather(-1, order // size) < top_groups
+    return order.gather(-1, best_first(admitted.to(keys.dtype)))
+
+
+def choice_weights(
+    noisy: Tensor, indices: Tensor, score: str, normalize: str | None, scale: float
+) -> Tensor:
+    """The weights [..., k] of any choices, from the noisy logits [..., E]."""
+    if renormalizes(normalize, indices.shape[-1]):
+        # In log space, since every chosen score may underflow.
+        chosen = noisy.gather(-1, indices)
+        weights = (-F.softplus(-chosen, threshold=40) if score == "sigmoid" else chosen).softmax(-1)
+    else:
+        weights = _scores(noisy, score).gather(-1, indices)
+    return weights if scale == 1 else scale * weights
 
 
 def balance_loss(
@@ -90,29 +158,16 @@ def balance_loss(
         losses = usage.square().sum(-1)
     elif kind == "cv":
         losses = _root(_squared_variation(usage))
-    else:
-        _check_known(kind, "entropy", LOSSES)
+    elif kind == "entropy":
         present = (tokens > 0).sum().clamp_min(1)
         losses = _entropy(usage).sum() / present - _entropy(usage.sum(0) / present)
+    else:
+        raise ValueError(f"kind must be one of {LOSSES}, got {kind!r}")
     return coef * losses.sum()
 
 
-def _logits(x: Tensor, centroids: Tensor, kind: str) -> Tensor:
-    if kind == "softmax":
-        return (x * centroids).sum(-1)
-    if kind == "laplace_l1":
-        return -(x - centroids).abs().sum(-1)
-    squared = (x - centroids).square().sum(-1)
-    if kind == "gaussian":
-        return -squared
-    _check_known(kind, "laplace", GATES)
-    return -_root(squared)
-
-
-def _check_known(kind: str, last: str, kinds: tuple[str, ...]) -> None:
-    """A kind that no earlier branch took must not pass for the last."""
-    if kind != last:
-        raise ValueError(f"kind must be one of {kinds}, got {kind!r}")
+def _scores(noisy: Tensor, score: str) -> Tensor:
+    return noisy.sigmoid() if score == "sigmoid" else noisy.softmax(-1)
 
 
 def _root(x: Tensor) -> Tensor:

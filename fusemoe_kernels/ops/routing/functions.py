@@ -41,13 +41,26 @@ def route(
     fallback: Tensor | None = None,
     padded: bool = False,
 ) -> RoutingPlan:
-    """Give each of the choices `indices` [T, k] a row at its expert. Index -1 asks for nothing.
+    """Give each choice a row at its expert.
 
-    All first choices queue before all second choices, in token order, or by falling `priority` [T].
-    An expert takes the first `capacity` of its queue. In round r, each token that still has a
-    dropped choice then offers its first one to the expert `fallback[t, r]`.
+    Choices queue for their expert: all first choices in token order, then all second choices, and
+    so on. To drop or move choices, change `indices` and route again.
 
-    Rows are packed, or with `padded`, expert e's rows start at `e * capacity`.
+    Args:
+        indices: `[T, k]`, integers, with at most 2³¹ - 1 elements: each token's experts. -1 asks
+            for nothing, and does not count as dropped. An index out of range raises ValueError on
+            a CPU, and trips a device assertion on a GPU.
+        num_experts: E, at most 4,096.
+        capacity: An expert takes this many from its queue, and drops the rest. None drops nothing.
+        priority: `[T]`. It replaces token order: highest first, and ties in token order.
+        fallback: `[T, m]`, integers: further experts for overflow. In round r, each token that
+            still has a dropped choice offers the first of them to the expert `fallback[t, r]`, in
+            the same order of tokens. -1 skips the round.
+        padded: Expert e's rows start at `e * capacity`, for batched products and all-to-all.
+            Otherwise the rows are packed. It needs a capacity.
+
+    Returns:
+        Where each choice went.
     """
     if not is_compiling() and torch.is_inference_mode_enabled():
         options: Any = {"capacity": capacity, "priority": priority, "fallback": fallback}
@@ -66,22 +79,30 @@ def route(
             padded=padded,
         )
         return trust(plan)
-    choices = indices.numel()
-    *fields, _ = operators.plan_routes(
+    num_choices = indices.numel()
+    slots, assigned, counts, offsets, choices, _ = operators.plan_routes(
         backend,
         indices.long(),
         None if priority is None else reference.best_first(priority),
         None if fallback is None else fallback.long(),
         num_experts,
-        choices if capacity is None else capacity,
-        count_rows(choices, num_experts, capacity, padded),
+        num_choices if capacity is None else capacity,
+        count_rows(num_choices, num_experts, capacity, padded),
         bool(padded),
     )
-    return trust(RoutingPlan(*fields))
+    return trust(RoutingPlan(slots, assigned, counts, offsets, choices))
 
 
 def dispatch(x: Tensor, plan: RoutingPlan) -> Tensor:
-    """Copy the tokens x [T, D] into rows [rows, D], grouped by expert. Unused rows are 0."""
+    """Copy each token into the rows of its choices, which groups the tokens by expert.
+
+    Args:
+        x: `[T, D]`, the tokens.
+        plan: The result of `route`.
+
+    Returns:
+        `[plan.num_rows, D]`, in x's dtype. Unused rows are 0.
+    """
     check_tokens("x", x, plan)
     check_contents(plan, by_expert=False)
     backend = choose_backend(ROUTING, x)
@@ -91,9 +112,18 @@ def dispatch(x: Tensor, plan: RoutingPlan) -> Tensor:
 
 
 def combine(y: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
-    """Sum each token's rows of y [rows, D] with `weights` [T, k], into [T, D] of y's dtype.
+    """Add up each token's rows, times their weights.
 
-    A dropped choice adds nothing, and the other weights stay as they are.
+    A dropped choice adds nothing, and the other weights stay as they are. Unused rows and the
+    weights of dropped choices are never read.
+
+    Args:
+        y: `[plan.num_rows, D]`, the experts' outputs, laid out as by `dispatch`.
+        weights: `[T, k]`, the weight of each choice.
+        plan: The result of `route`.
+
+    Returns:
+        `[T, D]`, in y's dtype. A token left with no choice gives 0.
     """
     check_rows("y", y, plan)
     check_weights(weights, plan)
@@ -105,10 +135,15 @@ def combine(y: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
 
 
 def combine_log_mixture(y: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
-    """The log of the weighted sum of softmax(y) over each token's rows, as float32 [T, D].
+    """Like `combine`, but the log of the weighted sum of `softmax(y)`, however small that is.
 
-    It stays exact however small the mixture is, by working in log space there. Weights must not
-    be negative. A choice of weight 0 counts as dropped, and a token left with none gives 0.
+    Args:
+        y: `[plan.num_rows, D]`, the experts' logits over D classes.
+        weights: `[T, k]`, not negative. A choice of weight 0 counts as dropped.
+        plan: The result of `route`.
+
+    Returns:
+        `[T, D]`, float32 unless an input is float64. A token left with no choice gives 0.
     """
     check_rows("y", y, plan)
     check_weights(weights, plan)
@@ -127,7 +162,8 @@ class _Dispatch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, operators.sum_choices(ctx.backend, grad, None, *saved(ctx)), None, None
+        (slots,) = saved(ctx)
+        return None, operators.sum_choices(ctx.backend, grad, None, slots), None, None
 
 
 class _Combine(torch.autograd.Function):
@@ -140,7 +176,8 @@ class _Combine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *operators.sum_choices_backward(ctx.backend, grad, *saved(ctx)), None, None
+        y_grad, weights_grad = operators.sum_choices_backward(ctx.backend, grad, *saved(ctx))
+        return None, y_grad, weights_grad, None, None
 
 
 class _LogMixture(torch.autograd.Function):
@@ -154,7 +191,8 @@ class _LogMixture(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *operators.log_mixture_backward(ctx.backend, grad, *saved(ctx)), None, None
+        y_grad, weights_grad = operators.log_mixture_backward(ctx.backend, grad, *saved(ctx))
+        return None, y_grad, weights_grad, None, None
 
 
 @once_per_signature

@@ -1,4 +1,4 @@
-"""The routing operators. csrc/routing.h says what each computes."""
+"""The routing operators. csrc/routing.h says what each computes, and gives the shapes."""
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ def plan_routes(
     rows: int,
     padded: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The fields of a RoutingPlan, and the kernel's scratch table."""
+    """The fields of a RoutingPlan, and the kernel's scratch histograms."""
     tokens, k = indices.shape
     return (
         indices.new_empty(tokens, k),

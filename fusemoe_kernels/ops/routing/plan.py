@@ -24,13 +24,16 @@ MAX_CHOICES = 2**31 - 1  # and counts in 32 bits
 class RoutingPlan(NamedTuple):
     """Where each choice went. A choice is a (token, j) pair, numbered `token * k + j`.
 
-    Every field is int64.
+    A plan that you build, edit or copy is checked before a kernel follows it. Fields that are not
+    int64 raise TypeError. Fields that contradict each other raise ValueError, or trip an assertion
+    on a GPU and under `torch.compile`. A plan straight from `route` skips the check of its values.
 
-    slots    [T, k]   choice -> its row, or -1 if it was dropped or asked for nothing
-    indices  [T, k]   choice -> the expert that it ended at, or -1
-    counts   [E]      expert -> how many rows it owns
-    offsets  [E + 1]  expert -> its first row
-    choices  [rows]   row -> the choice in it, or -1 if it is unused
+    Attributes:
+        slots: `[T, k]`. Each choice's row, or -1 if it was dropped or asked for nothing.
+        indices: `[T, k]`. The expert that each choice ended at, or -1.
+        counts: `[E]`. How many rows each expert owns.
+        offsets: `[E + 1]`. Each expert's first row.
+        choices: `[rows]`. The choice in each row, or -1 if the row is unused.
     """
 
     slots: Tensor
@@ -41,11 +44,25 @@ class RoutingPlan(NamedTuple):
 
     @property
     def num_rows(self) -> int:
+        """T * k without a capacity, E * capacity when padded, and otherwise the smaller.
+
+        It follows from shapes alone, so nothing waits for the GPU.
+        """
         return self.choices.shape[0]
 
 
 def expert_capacity(tokens: int, num_experts: int, k: int, factor: float) -> int:
-    """ceil(factor * tokens * k / num_experts), reading 1.1 as 11/10 and not as a float."""
+    """The capacity for `route` that gives each expert `factor` times an even share of the choices.
+
+    Args:
+        tokens: The number of tokens.
+        num_experts: The number of experts.
+        k: The number of choices for each token.
+        factor: The capacity factor. 1.1 is read as 11/10, and not as the nearest float.
+
+    Returns:
+        `ceil(factor * tokens * k / num_experts)`, in exact arithmetic.
+    """
     tokens, num_experts = to_python(tokens), to_python(num_experts)
     k, factor = to_python(k), to_python(factor)
     check_int("tokens", tokens)

@@ -28,27 +28,27 @@ def route(
     counts = torch.zeros(num_experts, dtype=torch.int64, device=device)
     ranks, counts = _admit(asked.T.flatten(), counts, capacity)
     ranks = ranks.view(k, tokens).T
-    ended = torch.where(ranks >= 0, asked, -1)
+    assigned = torch.where(ranks >= 0, asked, -1)
     if fallback is not None:
         _check_range("fallback", fallback, num_experts)
         for offer in fallback.long()[order].unbind(1):
-            dropped = (asked >= 0) & (ended < 0)
+            dropped = (asked >= 0) & (assigned < 0)
             rank, counts = _admit(torch.where(dropped.any(1), offer, -1), counts, capacity)
             moved = dropped & (dropped.long().cumsum(1) == 1) & (rank >= 0)[:, None]
             ranks = torch.where(moved, rank[:, None], ranks)
-            ended = torch.where(moved, offer[:, None], ended)
+            assigned = torch.where(moved, offer[:, None], assigned)
 
     offsets = F.pad(counts.cumsum(0), (1, 0))
     if padded and capacity is not None:
         offsets = torch.arange(num_experts + 1, device=device) * capacity
-    slots = torch.where(ended >= 0, offsets[ended.clamp_min(0)] + ranks, -1)
+    slots = torch.where(assigned >= 0, offsets[assigned.clamp_min(0)] + ranks, -1)
     back = torch.zeros_like(order).scatter(0, order, torch.arange(tokens, device=device))
-    slots, ended = slots[back].contiguous(), ended[back].contiguous()
+    slots, assigned = slots[back].contiguous(), assigned[back].contiguous()
 
     rows = count_rows(tokens * k, num_experts, capacity, padded)
     numbers = torch.arange(tokens * k, device=device)
     choices = slots.new_full((rows + 1,), -1).scatter(0, slots.flatten() + 1, numbers)[1:]
-    return RoutingPlan(slots, ended, counts, offsets, choices)
+    return RoutingPlan(slots, assigned, counts, offsets, choices)
 
 
 def dispatch(x: Tensor, plan: RoutingPlan) -> Tensor:

@@ -1,11 +1,11 @@
 """The gradients of x and the centroids.
 
 A pair (t, e) adds factors[t, e] * (x[t] - centroids[e]) to the token's gradient, and takes it from
-the centroid's; laplace_l1 has the difference's sign there. A program takes BD columns of a part of
+the centroid's; kinds.py has the other terms' directions. A program takes BD columns of a part of
 the tokens, and keeps its centroids' gradient in registers. The parts are then added up in order.
 
-Multiplied out, the sums over pairs are two matrix products. laplace_l1 goes pair by pair instead,
-and a program starts again that way if it finds that its products lose their digits.
+Multiplied out, the sums over pairs are two matrix products. Absolute differences go pair by pair
+instead, and a program starts again that way if it finds that its products lose their digits.
 """
 
 from typing import NamedTuple
@@ -13,60 +13,25 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusemoe_kernels.ops.gate.gpu.select import (
-    GAUSSIAN,
-    LAPLACE,
-    LAPLACE_L1,
-    SOFTMAX,
-    has_choices,
-    load_float,
-    logit_gradient,
-)
+from fusemoe_kernels.ops.gate.gpu.kinds import ABSOLUTE, PRODUCT, SQUARE
+from fusemoe_kernels.ops.gate.gpu.select import Saved, has_choices, load_float, logit_gradient
 from fusemoe_kernels.runtime.triton_math import INTERPRETED, dot, narrow, round_to_tf32, store
 
 
-class Choice(NamedTuple):
-    """The gate's outputs, and their gradients or None, as `logit_gradient` takes them."""
-
-    weights: tl.tensor
-    indices: tl.tensor
-    logits: tl.tensor
-    noise: tl.tensor
-    weights_grad: tl.tensor
-    logits_grad: tl.tensor
-
-
-class Share(NamedTuple):
-    """One program's work. Its tokens are numbered through all groups, like the gate's outputs."""
+class Part(NamedTuple):
+    """One program's work. Its tokens are numbered through all routers, like the gate's outputs."""
 
     x: tl.tensor  # [1, BD]: the program's columns of token 0
     x_stride: tl.tensor
-    centroids: tl.tensor  # [1, BD]: those of the group's first centroid
+    centroids: tl.tensor  # [1, BD]: those of the router's first centroid
     centroid_stride: tl.tensor
     d: tl.tensor  # [1, BD]: the columns
     width: int
-    start: tl.tensor
-    end: tl.tensor
+    first_token: tl.tensor
+    tokens: tl.tensor  # int32
     first_expert: tl.tensor
     experts: int
     temperature: float
-
-
-@triton.jit
-def _factors(
-    grad: tl.tensor, logits: tl.tensor, temperature: float, GATE: tl.constexpr
-) -> tl.tensor:
-    factors = grad * (1 / temperature)
-    if GATE == LAPLACE:
-        apart = logits != 0
-        factors = tl.where(apart, factors, 0.0) / tl.where(apart, logits * temperature, 1.0)
-    elif GATE == LAPLACE_L1:
-        factors *= -1
-    elif GATE == GAUSSIAN:
-        factors *= -2
-    else:
-        tl.static_assert(GATE == SOFTMAX, "unknown gate")
-    return factors
 
 
 @triton.jit
@@ -101,7 +66,7 @@ def _split(factors: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _pushed(
+def _add_by_expert(
     tile: tl.tensor, factors: tl.tensor, total: tl.tensor, NARROW: tl.constexpr
 ) -> tl.tensor:
     """total + tile.T @ factors, in the columns of `_split`. NARROW is for 16-bit tokens."""
@@ -114,44 +79,69 @@ def _pushed(
 
 
 @triton.jit
-def _by_expert(total: tl.tensor, BE: tl.constexpr) -> tl.tensor:
-    """The sums of `_pushed`, as [BE, BD]."""
+def _unsplit(total: tl.tensor, BE: tl.constexpr) -> tl.tensor:
+    """The sums of `_add_by_expert`, as [BE, BD]."""
     if total.shape[1] != BE:
         total = tl.sum(tl.reshape(total, (total.shape[0], BE, 2)), 2)
     return tl.trans(total)
 
 
 @triton.jit
-def _load_centroids(share: Share, e: tl.tensor) -> tl.tensor:
-    pointers = share.centroids + e.to(tl.int64) * share.centroid_stride
-    known = e.to(tl.uint32) < share.experts  # -1 is not
-    return tl.load(pointers, known & (share.d < share.width), other=0.0)
+def _load_centroids(part: Part, e: tl.tensor) -> tl.tensor:
+    pointers = part.centroids + e.to(tl.int64) * part.centroid_stride
+    known = e.to(tl.uint32) < part.experts  # -1 is not
+    return tl.load(pointers, known & (part.d < part.width), other=0.0)
 
 
 @triton.jit
-def _load_panel(share: Share, first: tl.tensor, BE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _load_panel(part: Part, first: tl.tensor, BE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """BE centroids, with a row for each column of `_split`, and their norms [1, BE].
 
     The norms are squared, and estimated from the program's columns.
     """
-    panel = _load_centroids(share, first + tl.arange(0, BE)[:, None])
+    panel = _load_centroids(part, first + tl.arange(0, BE)[:, None])
     wide = panel.to(tl.float32)
-    norms = tl.sum(wide * wide, 1)[None, :] * tl.cdiv(share.width, panel.shape[1])
+    norms = tl.sum(wide * wide, 1)[None, :] * tl.cdiv(part.width, panel.shape[1])
     if panel.dtype != tl.float32:
-        panel = _load_centroids(share, first + tl.arange(0, 2 * BE)[:, None] // 2)
+        panel = _load_centroids(part, first + tl.arange(0, 2 * BE)[:, None] // 2)
     return panel, norms
 
 
 @triton.jit
-def _by_products(
-    share: Share,
-    choice: Choice,
-    x_grad: tl.tensor,
-    PUSH: tl.constexpr,
-    GATE: tl.constexpr,
+def _pair_factors(
+    part: Part,
+    saved: Saved,
+    rows: tl.tensor,
+    live: tl.tensor,
+    real: tl.tensor,
+    e: tl.tensor,
+    FACTOR: tl.constexpr,
     K: tl.constexpr,
-    OVER_ALL: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The factors [BT, BE], and the logits as they were before the temperature."""
+    grad = tl.where(real, logit_gradient(saved, rows, live, e, K, SIGMOID, RENORMALIZE), 0.0)
+    logits = load_float(saved.logits + rows * part.experts + e, live & (e < part.experts))
+    logits *= part.temperature
+    return FACTOR(grad * (1 / part.temperature), logits), logits
+
+
+@triton.jit
+def _by_products(
+    part: Part,
+    saved: Saved,
+    x_grad: tl.tensor,
+    WANTS_CENTROIDS: tl.constexpr,
+    TERM: tl.constexpr,
+    FACTOR: tl.constexpr,
+    INVERSE: tl.constexpr,
+    K: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    MASKED: tl.constexpr,
     PANELS: tl.constexpr,
+    STAGES: tl.constexpr,
     BT: tl.constexpr,
     BE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -160,172 +150,189 @@ def _by_products(
     They are when a pair is close, for its distance from the origin. float32 tokens may lose one
     bit that way, and 16-bit ones four.
     """
-    BD: tl.constexpr = share.d.shape[1]
-    NARROW: tl.constexpr = share.x.dtype.element_ty != tl.float32
-    experts, inside, within = share.experts, share.d < share.width, tl.arange(0, BT)[:, None]
-    panel, norms = _load_panel(share, share.first_expert, BE)
-    pushed = tl.zeros((BD, 2 * BE if NARROW else BE), tl.float32)
-    totals, lost = tl.zeros((BT, BE), tl.float32), tl.full((), False, tl.int1)
-    x_tile = share.x + within.to(tl.int64) * share.x_stride
-    grad_offsets = within.to(tl.int64) * share.width + share.d
-    start = share.start
-    while (start < share.end) & ~lost:
-        rows, live = start + within, within < (share.end - start).to(tl.int32)
-        real = has_choices(choice.indices, rows, live, K)
-        block = tl.load(x_tile + start * share.x_stride, real & inside, other=0.0)
-        pulled, own = tl.zeros((BT, BD), tl.float32), tl.zeros((BT, 1), tl.float32)
+    BD: tl.constexpr = part.d.shape[1]
+    NARROW: tl.constexpr = part.x.dtype.element_ty != tl.float32
+    inside, within = part.d < part.width, tl.arange(0, BT)[:, None]
+    panel, norms = _load_panel(part, part.first_expert, BE)
+    centroid_sums = tl.zeros((BD, 2 * BE if NARROW else BE), tl.float32)
+    factor_sums, close = tl.zeros((BT, BE), tl.float32), tl.zeros((BT, BE), tl.int1)
+    x_tile = part.x + within.to(tl.int64) * part.x_stride
+    grad_offsets = within.to(tl.int64) * part.width + part.d
+    for done in tl.range(0, part.tokens, BT, num_stages=STAGES):
+        start = part.first_token + done
+        rows, live = start + within, within < part.tokens - done
+        real = has_choices(saved.indices, rows, live, K) if MASKED else live
+        block = tl.load(x_tile + start * part.x_stride, real & inside, other=0.0)
+        block_grad, row_sums = tl.zeros((BT, BD), tl.float32), tl.zeros((BT, 1), tl.float32)
         for step in range(PANELS):
             if PANELS > 1:
-                panel, norms = _load_panel(share, step * BE, BE)
-            e = share.first_expert + step * BE + tl.arange(0, BE)[None, :]
-            grad = logit_gradient(*choice, rows, live, e, experts, K, OVER_ALL)
-            values = load_float(choice.logits + rows * experts + e, live & (e < experts))
-            factors = _factors(grad, values, share.temperature, GATE)
-            if GATE != SOFTMAX:
-                distances = -values * share.temperature
-                squares = distances * distances if GATE == LAPLACE else distances
-                near = (factors != 0) & (squares < norms / (256 if NARROW else 4))
-                lost |= tl.max(near.to(tl.int32)) > 0
-                own += tl.sum(factors, 1, keep_dims=True)
-                totals += factors
+                panel, norms = _load_panel(part, step * BE, BE)
+            e = part.first_expert + step * BE + tl.arange(0, BE)[None, :]
+            factors, logits = _pair_factors(
+                part, saved, rows, live, real, e, FACTOR, K, SIGMOID, RENORMALIZE
+            )
+            if TERM == SQUARE:
+                close |= (factors != 0) & (INVERSE(logits) < norms / (256 if NARROW else 4))
+                row_sums += tl.sum(factors, 1, keep_dims=True)
+                factor_sums += factors
                 factors = -factors
             if x_grad is not None:
                 pieces = _split(factors, panel.dtype)
                 precision: tl.constexpr = "tf32x3" if panel.dtype == tl.float32 else "tf32"
-                pulled = dot(pieces, panel.to(pieces.dtype), pulled, precision)
-            if PUSH:
-                pushed = _pushed(block, factors, pushed, NARROW)
+                block_grad = dot(pieces, panel.to(pieces.dtype), block_grad, precision)
+            if WANTS_CENTROIDS:
+                centroid_sums = _add_by_expert(block, factors, centroid_sums, NARROW)
         if x_grad is not None:
-            if GATE != SOFTMAX:
-                pulled += own * block.to(tl.float32)
-            pointers = x_grad + start * share.width + grad_offsets
-            store(pointers, pulled, real & inside)
-            store(pointers, tl.zeros((BT, BD), tl.float32), live & ~real & inside)
-        start += BT
+            if TERM == SQUARE:
+                block_grad += row_sums * block.to(tl.float32)
+            if MASKED:
+                block_grad = tl.where(real, block_grad, 0.0)
+            store(x_grad + start * part.width + grad_offsets, block_grad, live & inside)
 
-    panel_grad = _by_expert(pushed, BE)
-    if PUSH and GATE != SOFTMAX:
-        centroids = _load_centroids(share, share.first_expert + tl.arange(0, BE)[:, None])
-        panel_grad += tl.sum(totals, 0)[:, None] * centroids.to(tl.float32)
-    return panel_grad, lost
+    panel_grad = _unsplit(centroid_sums, BE)
+    if WANTS_CENTROIDS and TERM == SQUARE:
+        centroids = _load_centroids(part, part.first_expert + tl.arange(0, BE)[:, None])
+        panel_grad += tl.sum(factor_sums, 0)[:, None] * centroids.to(tl.float32)
+    return panel_grad, tl.max(close.to(tl.int32)) > 0
 
 
 @triton.jit
 def _by_pairs(
-    share: Share,
-    choice: Choice,
+    part: Part,
+    saved: Saved,
     x_grad: tl.tensor,
-    PUSH: tl.constexpr,
-    GATE: tl.constexpr,
+    WANTS_CENTROIDS: tl.constexpr,
+    TERM: tl.constexpr,
+    FACTOR: tl.constexpr,
     K: tl.constexpr,
-    OVER_ALL: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    MASKED: tl.constexpr,
+    SPARSE: tl.constexpr,
     PANELS: tl.constexpr,
+    STAGES: tl.constexpr,
     BT: tl.constexpr,
     BE: tl.constexpr,
 ) -> tl.tensor:
     """Store the tokens' gradient, and return the centroids'. Each round takes a pair a token."""
-    BD: tl.constexpr = share.d.shape[1]
-    NARROW: tl.constexpr = share.x.dtype.element_ty != tl.float32
-    SIGNS: tl.constexpr = GATE == LAPLACE_L1 and NARROW
-    # With only the chosen logits in play, a token has K pairs and not a panel's worth.
-    SPARSE: tl.constexpr = choice.logits_grad is None and not OVER_ALL and K < BE
-    experts, inside, within = share.experts, share.d < share.width, tl.arange(0, BT)[:, None]
-    pushed = tl.zeros((BD, 2 * BE if SIGNS else BE), tl.float32)
-    x_tile = share.x + within.to(tl.int64) * share.x_stride
-    grad_offsets = within.to(tl.int64) * share.width + share.d
-    for start in range(share.start, share.end, BT):
-        rows, live = start + within, within < (share.end - start).to(tl.int32)
+    BD: tl.constexpr = part.d.shape[1]
+    NARROW: tl.constexpr = part.x.dtype.element_ty != tl.float32
+    SIGNS: tl.constexpr = TERM == ABSOLUTE and NARROW
+    UNROLL: tl.constexpr = K if TERM == ABSOLUTE and SPARSE and K <= 4 else 1
+    inside, within = part.d < part.width, tl.arange(0, BT)[:, None]
+    centroid_sums = tl.zeros((BD, 2 * BE if SIGNS else BE), tl.float32)
+    x_tile = part.x + within.to(tl.int64) * part.x_stride
+    grad_offsets = within.to(tl.int64) * part.width + part.d
+    for done in tl.range(0, part.tokens, BT, num_stages=STAGES):
+        start = part.first_token + done
+        rows, live = start + within, within < part.tokens - done
+        real = has_choices(saved.indices, rows, live, K) if MASKED else live
         # A sign is finite whatever a masked token holds, so its factor of 0 is enough.
-        real = live if GATE == LAPLACE_L1 else has_choices(choice.indices, rows, live, K)
-        block = load_float(x_tile + start * share.x_stride, real & inside)
+        read = live if TERM == ABSOLUTE else real
+        block = load_float(x_tile + start * part.x_stride, read & inside)
         block_grad = tl.zeros((BT, BD), tl.float32)
         for step in range(PANELS):
-            first = share.first_expert + step * BE
+            first = part.first_expert + step * BE
             e = first + tl.arange(0, BE)[None, :]
-            grad = logit_gradient(*choice, rows, live, e, experts, K, OVER_ALL)
-            values = load_float(choice.logits + rows * experts + e, live & (e < experts))
-            factors = _factors(grad, values, share.temperature, GATE)
-            for j in range(K if SPARSE else tl.minimum(BE, experts - first)):
+            factors, _ = _pair_factors(
+                part, saved, rows, live, real, e, FACTOR, K, SIGMOID, RENORMALIZE
+            )
+            rounds = K if SPARSE else tl.minimum(BE, part.experts - first)
+            for j in tl.range(rounds, loop_unroll_factor=UNROLL):
                 if SPARSE:
-                    other = tl.load(choice.indices + rows * K + j, live, other=-1).to(tl.int32)
+                    other = tl.load(saved.indices + rows * K + j, live, other=-1).to(tl.int32)
                 else:
                     other = first + j + tl.zeros((1, 1), tl.int32)
-                centroid = _load_centroids(share, other).to(tl.float32)
-                terms = _sign(block - centroid) if GATE == LAPLACE_L1 else block - centroid
+                centroid = _load_centroids(part, other).to(tl.float32)
+                directions = _sign(block - centroid) if TERM == ABSOLUTE else block - centroid
                 only = tl.where(e == other, factors, 0.0)
-                block_grad += tl.sum(only, 1, keep_dims=True) * terms
-                if PUSH:
-                    packed = narrow(terms, tl.bfloat16) if SIGNS else terms
-                    pushed = _pushed(packed, -only, pushed, NARROW)
+                block_grad += tl.sum(only, 1, keep_dims=True) * directions
+                if WANTS_CENTROIDS:
+                    packed = narrow(directions, tl.bfloat16) if SIGNS else directions
+                    centroid_sums = _add_by_expert(packed, -only, centroid_sums, NARROW)
         if x_grad is not None:
-            pointers = x_grad + start * share.width + grad_offsets
-            store(pointers, block_grad, real & inside)
-            if GATE != LAPLACE_L1:
-                store(pointers, tl.zeros((BT, BD), tl.float32), live & ~real & inside)
-    return _by_expert(pushed, BE)
+            if MASKED and TERM != ABSOLUTE:
+                block_grad = tl.where(real, block_grad, 0.0)
+            store(x_grad + start * part.width + grad_offsets, block_grad, live & inside)
+    return _unsplit(centroid_sums, BE)
 
 
-@triton.jit(do_not_specialize=["groups", "tokens", "part_tokens"])
+@triton.jit(do_not_specialize=["routers", "tokens", "part_tokens"])
 def gradients_kernel(
-    x: tl.tensor,
-    centroids: tl.tensor,
-    weights: tl.tensor,
-    indices: tl.tensor,
-    logits: tl.tensor,
-    noise: tl.tensor,
-    weights_grad: tl.tensor,
-    logits_grad: tl.tensor,
-    x_grad: tl.tensor,  # or None. It needs PANELS to cover the experts
-    partials: tl.tensor,  # [parts, G, E, D], laid out like the centroids' gradient; or None
-    x_group_stride: tl.tensor,
+    x: tl.tensor,  # [G, T, D], with the strides below
+    centroids: tl.tensor,  # [G, E, D], with the strides below
+    weights: tl.tensor,  # [G * T, K]
+    indices: tl.tensor,  # [G * T, K]
+    logits: tl.tensor,  # [G * T, E]
+    noise: tl.tensor,  # [G * T, E], or None
+    weights_grad: tl.tensor,  # [G * T, K], or None. It needs BE to cover the experts
+    logits_grad: tl.tensor,  # [G * T, E], or None
+    experts: int,
+    scale: float,
+    x_grad: tl.tensor,  # [G * T, D], out; or None. It needs PANELS to cover the experts
+    partials: tl.tensor,  # [parts, G, E, D], out, laid out like the centroids' gradient; or None
+    x_router_stride: tl.tensor,
     x_stride: tl.tensor,
     x_step: tl.tensor,
-    centroid_group_stride: tl.tensor,
+    centroid_router_stride: tl.tensor,
     centroid_stride: tl.tensor,
     centroid_step: tl.tensor,
     partial_stride: tl.tensor,
     partial_step: tl.tensor,
-    groups: int,
-    tokens: tl.tensor,
+    routers: int,
+    tokens: tl.tensor,  # of one router
     part_tokens: int,
     width: int,
-    experts: int,
     temperature: float,
-    GATE: tl.constexpr,
+    TERM: tl.constexpr,  # with FACTOR and INVERSE, from kinds.py
+    FACTOR: tl.constexpr,
+    INVERSE: tl.constexpr,
     K: tl.constexpr,
-    OVER_ALL: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    MASKED: tl.constexpr,  # some indices may be -1
+    SPARSE: tl.constexpr,  # only the chosen logits have a gradient
     PANELS: tl.constexpr,  # how many tiles of experts one program walks: 1, if it fills `partials`
+    STAGES: tl.constexpr,
     BT: tl.constexpr,
     BE: tl.constexpr,
     BD: tl.constexpr,
 ) -> None:
     program, tiles = tl.program_id(0), tl.cdiv(width, BD)
-    teams = tl.cdiv(experts, BE) if x_grad is None else 1
+    panels = tl.cdiv(experts, BE) if x_grad is None else 1  # that have programs of their own
     d = program % tiles * BD + tl.arange(0, BD)[None, :]
-    first_expert = program // tiles % teams * BE
-    group = (program // tiles // teams % groups).to(tl.int64)
-    part = (program // tiles // teams // groups).to(tl.int64)
-    start, wide = group * tokens + part * part_tokens, d.to(tl.int64)
-    share = Share(
-        x + group * (x_group_stride - tokens.to(tl.int64) * x_stride) + wide * x_step, x_stride,
-        centroids + group * centroid_group_stride + wide * centroid_step, centroid_stride, d, width,
-        start, tl.minimum(start + part_tokens, (group + 1) * tokens), first_expert, experts,
-        temperature,
+    first_expert = program // tiles % panels * BE
+    router = (program // tiles // panels % routers).to(tl.int64)
+    number = (program // tiles // panels // routers).to(tl.int64)
+    before, wide = number * part_tokens, d.to(tl.int64)
+    part = Part(
+        x + router * (x_router_stride - tokens.to(tl.int64) * x_stride) + wide * x_step, x_stride,
+        centroids + router * centroid_router_stride + wide * centroid_step, centroid_stride,
+        d, width, router * tokens + before, tl.minimum(tokens - before, part_tokens).to(tl.int32),
+        first_expert, experts, temperature,
     )  # fmt: skip
-    choice = Choice(weights, indices, logits, noise, weights_grad, logits_grad)
-    PUSH: tl.constexpr = partials is not None
-    if GATE == LAPLACE_L1:
-        panel_grad = _by_pairs(share, choice, x_grad, PUSH, GATE, K, OVER_ALL, PANELS, BT, BE)
+    saved = Saved(weights, indices, logits, noise, weights_grad, logits_grad, experts, scale)
+    WANTS_CENTROIDS: tl.constexpr = partials is not None
+    if TERM == ABSOLUTE:
+        panel_grad = _by_pairs(
+            part, saved, x_grad, WANTS_CENTROIDS, TERM, FACTOR, K, SIGMOID, RENORMALIZE, MASKED,
+            SPARSE, PANELS, STAGES, BT, BE,
+        )  # fmt: skip
     else:
-        panel_grad, lost = _by_products(
-            share, choice, x_grad, PUSH, GATE, K, OVER_ALL, PANELS, BT, BE
-        )
-        if GATE != SOFTMAX and lost:
+        tl.static_assert(TERM == PRODUCT or TERM == SQUARE, "unknown term")  # noqa: SIM109
+        panel_grad, inexact = _by_products(
+            part, saved, x_grad, WANTS_CENTROIDS, TERM, FACTOR, INVERSE, K, SIGMOID, RENORMALIZE,
+            MASKED, PANELS, STAGES, BT, BE,
+        )  # fmt: skip
+        if TERM == SQUARE and inexact:
             tl.debug_barrier()  # other threads are about to overwrite the tokens' gradient
-            panel_grad = _by_pairs(share, choice, x_grad, PUSH, GATE, K, OVER_ALL, PANELS, 16, BE)
+            panel_grad = _by_pairs(
+                part, saved, x_grad, WANTS_CENTROIDS, TERM, FACTOR, K, SIGMOID, RENORMALIZE, MASKED,
+                SPARSE, PANELS, 1, 16, BE,
+            )  # fmt: skip
 
     if partials is not None:
         own_rows = (first_expert + tl.arange(0, BE)[:, None]).to(tl.int64)
-        partials += (part * groups + group) * experts * width
+        partials += (number * routers + router) * experts * width
         pointers = partials + own_rows * partial_stride + wide * partial_step
         store(pointers, panel_grad, (own_rows < experts) & (d < width))

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from fusemoe_kernels.ops.gate.gating import LOSSES
-from fusemoe_kernels.ops.gate.gpu.select import has_choices, load_float, rank_experts, softmax
+from fusemoe_kernels.ops.gate.gpu.select import has_choices, load_float, rank_columns, softmax
 from fusemoe_kernels.runtime.triton_math import store
 
 CV2 = tl.constexpr(LOSSES.index("cv2"))
@@ -39,7 +39,7 @@ def _margins(
     values = load_float(logits + at, inside)
     noisy = values + load_float(noise + at, inside)
     scales = tl.where(inside, load_float(noise_scale + at, inside), 1.0)
-    ranks = rank_experts(noisy, e, experts, K + 1)
+    ranks = rank_columns(noisy, e < experts, K + 1)
     last_in = tl.sum(tl.where(ranks == K - 1, noisy, 0.0), 1, keep_dims=True)
     first_out = tl.sum(tl.where(ranks == K, noisy, 0.0), 1, keep_dims=True)
     is_in = noisy > first_out
@@ -80,9 +80,9 @@ def _log_or_zero(p: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["groups", "parts"])
 def finish_kernel(
-    partials: tl.tensor,
-    total: tl.tensor,
-    slopes: tl.tensor,
+    partials: tl.tensor,  # [G, parts, 2 E + 1], float64
+    total: tl.tensor,  # [], out
+    slopes: tl.tensor,  # [G, 2, E], out: of the loss, in each expert's mass and load
     groups: int,
     parts: int,
     experts: int,
@@ -139,16 +139,16 @@ def finish_kernel(
 
 @triton.jit(do_not_specialize=["groups", "tokens", "parts", "part_tokens"], debug=True)
 def sums_kernel(
-    weights: tl.tensor,
-    indices: tl.tensor,
-    logits: tl.tensor,
-    noise: tl.tensor,
-    noise_scale: tl.tensor,
-    partials: tl.tensor,
-    total: tl.tensor,  # with `slopes`, given only if there is a single program, which finishes too
-    slopes: tl.tensor,
+    weights: tl.tensor,  # [G * T, K]
+    indices: tl.tensor,  # [G * T, K]
+    logits: tl.tensor,  # [G * T, E]
+    noise: tl.tensor,  # [G * T, E], or None
+    noise_scale: tl.tensor,  # [G * T, E], or None with the noise
+    partials: tl.tensor,  # [G, parts, 2 E + 1], float64, out
+    total: tl.tensor,  # [], out; None unless there is a single program, which then finishes too
+    slopes: tl.tensor,  # [G, 2, E], out; or None with the total
     groups: int,
-    tokens: tl.tensor,
+    tokens: tl.tensor,  # of one group
     parts: int,
     part_tokens: int,
     experts: int,
@@ -194,17 +194,17 @@ def sums_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def balance_backward_kernel(
-    total_grad: tl.tensor,
-    slopes: tl.tensor,
-    indices: tl.tensor,
-    logits: tl.tensor,
-    noise: tl.tensor,
-    noise_scale: tl.tensor,
-    weights_grad: tl.tensor,
-    logits_grad: tl.tensor,
-    noise_grad: tl.tensor,
-    scale_grad: tl.tensor,
-    tokens: tl.tensor,
+    total_grad: tl.tensor,  # []
+    slopes: tl.tensor,  # [G, 2, E]
+    indices: tl.tensor,  # [G * T, K]
+    logits: tl.tensor,  # [G * T, E]
+    noise: tl.tensor,  # [G * T, E], or None
+    noise_scale: tl.tensor,  # [G * T, E], or None with the noise
+    weights_grad: tl.tensor,  # [G * T, K], out for CV2
+    logits_grad: tl.tensor,  # [G * T, E], out unless it is CV2 without noise
+    noise_grad: tl.tensor,  # [G * T, E], out with noise
+    scale_grad: tl.tensor,  # [G * T, E], out with noise
+    tokens: tl.tensor,  # of one group
     experts: int,
     LOSS: tl.constexpr,
     K: tl.constexpr,

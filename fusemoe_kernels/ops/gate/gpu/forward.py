@@ -1,34 +1,27 @@
 """Each pair's sum over the width: a dot product, or a squared or Manhattan distance.
 
-`x_rows` [BT, 1] and `centroid_rows` [BE, 1] point at the rows' first columns, and the steps are
-the strides from column to column.
+`x_rows` [BT, 1] and `centroid_rows` [BE, 1] point at the rows' first columns. A stride leads from
+row to row, and a step from column to column. A program takes the columns from `start` to `end`.
 """
 
 import triton
 import triton.language as tl
 
-from fusemoe_kernels.ops.gate.gpu.select import (
-    GAUSSIAN,
-    LAPLACE,
-    LAPLACE_L1,
-    SOFTMAX,
-    load_float,
-    store_choices,
-    unmasked,
-)
+from fusemoe_kernels.ops.gate.gpu.kinds import ABSOLUTE, PRODUCT, SQUARE
+from fusemoe_kernels.ops.gate.gpu.select import Selection, load_float, store_choices, unmasked
 from fusemoe_kernels.runtime.triton_math import dot
 
 _RUN = tl.constexpr(8)  # columns whose squares are added before threads meet
 
 
 @triton.jit
-def _terms(x: tl.tensor, centroid: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
-    if GATE == SOFTMAX:
+def _terms(x: tl.tensor, centroid: tl.tensor, TERM: tl.constexpr) -> tl.tensor:
+    if TERM == PRODUCT:
         terms = x * centroid
-    elif GATE == LAPLACE_L1:
+    elif TERM == ABSOLUTE:
         terms = tl.abs(x - centroid)
     else:
-        tl.static_assert(GATE == LAPLACE or GATE == GAUSSIAN, "unknown gate")  # noqa: SIM109
+        tl.static_assert(TERM == SQUARE, "unknown term")
         terms = (x - centroid) * (x - centroid)
     return terms
 
@@ -44,7 +37,7 @@ def _direct_sums(
     centroid_step: tl.tensor,
     start: int,
     end: int,
-    GATE: tl.constexpr,
+    TERM: tl.constexpr,
     BE: tl.constexpr,
     BD: tl.constexpr,
 ) -> tl.tensor:
@@ -63,7 +56,7 @@ def _direct_sums(
         for j in tl.static_range(BE):
             row = first_centroid + tl.minimum(j, experts - 1).to(tl.int64) * centroid_stride
             centroid = load_float(row + d * centroid_step, inside)
-            runs = tl.reshape(_terms(x, centroid, GATE), (x.shape[0], BD // RUN, RUN))
+            runs = tl.reshape(_terms(x, centroid, TERM), (x.shape[0], BD // RUN, RUN))
             total = totals[j] + tl.sum(runs, 2)
             updated += (total,)  # type: ignore[assignment]
         totals = updated
@@ -84,10 +77,10 @@ def _expanded_sums(
     centroid_step: tl.tensor,
     start: int,
     end: int,
-    GATE: tl.constexpr,
+    TERM: tl.constexpr,
     BD: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """On tensor cores, as |x|^2 + |c|^2 - 2 x.c. Also which pairs lost their digits that way."""
+    """On tensor cores, as |x|^2 + |c|^2 - 2 x.c. Also which pairs lost digits that way."""
     products = tl.zeros((x_rows.shape[0], centroid_rows.shape[0]), tl.float32)
     x_squares = tl.zeros((x_rows.shape[0], BD // _RUN), tl.float32)
     centroid_squares = tl.zeros((centroid_rows.shape[0], BD // _RUN), tl.float32)
@@ -103,15 +96,15 @@ def _expanded_sums(
         x_squares += _squares_of_runs(x)
         centroid_squares += _squares_of_runs(centroids)
 
-    if GATE == SOFTMAX:
-        sums, lost = products, products != products
+    if TERM == PRODUCT:
+        sums, inexact = products, products != products  # tf32x3 makes NaN of an infinity
     else:
         norms = tl.sum(x_squares, 1)[:, None] + tl.sum(centroid_squares, 1)[None, :]
         sums = norms - 2 * products
         # float32 tokens may lose one bit to the subtraction, and 16-bit ones three.
         least = norms * (0.5 if x_rows.dtype.element_ty == tl.float32 else 0.125)
-        lost = ~(sums > least)
-    return sums, lost & real & tl.trans(known)
+        inexact = ~(sums > least)
+    return sums, inexact & real & tl.trans(known)
 
 
 @triton.jit
@@ -123,7 +116,7 @@ def _squares_of_runs(tile: tl.tensor) -> tl.tensor:
 @triton.jit
 def _recompute(
     sums: tl.tensor,
-    lost: tl.tensor,
+    inexact: tl.tensor,
     x_rows: tl.tensor,
     first_centroid: tl.tensor,
     centroid_stride: tl.tensor,
@@ -131,13 +124,13 @@ def _recompute(
     centroid_step: tl.tensor,
     start: int,
     end: int,
-    GATE: tl.constexpr,
+    TERM: tl.constexpr,
 ) -> tl.tensor:
-    """Redo the lost pairs term by term. In each round, every token redoes one of its own."""
+    """Redo the inexact pairs term by term. In each round, every token redoes one of its own."""
     BE: tl.constexpr = sums.shape[1]
     places = tl.arange(0, BE)[None, :]
-    waiting = tl.where(lost, places, BE)
-    for _ in range(tl.max(tl.sum(lost.to(tl.int32), 1))):
+    waiting = tl.where(inexact, places, BE)
+    for _ in range(tl.max(tl.sum(inexact.to(tl.int32), 1))):
         place = tl.min(waiting, 1, keep_dims=True)
         centroid_rows = first_centroid + place.to(tl.int64) * centroid_stride
         terms = tl.zeros((sums.shape[0], 32), tl.float32)
@@ -145,39 +138,46 @@ def _recompute(
             d = (first + tl.arange(0, 32)[None, :]).to(tl.int64)
             x = load_float(x_rows + d * x_step, (place < BE) & (d < end))
             centroid = load_float(centroid_rows + d * centroid_step, (place < BE) & (d < end))
-            terms += _terms(x, centroid, GATE)
+            terms += _terms(x, centroid, TERM)
         sums = tl.where(places == place, tl.sum(terms, 1, keep_dims=True), sums)
         waiting = tl.where(places == place, BE, waiting)
     return sums
 
 
-@triton.jit(do_not_specialize=["groups", "tokens", "splits"])
+@triton.jit(do_not_specialize=["bias_tokens", "routers", "tokens", "splits"])
 def gate_kernel(
-    x: tl.tensor,
-    centroids: tl.tensor,
-    noise: tl.tensor,
-    token_mask: tl.tensor,
-    weights: tl.tensor,
-    indices: tl.tensor,
-    logits: tl.tensor,
-    partials: tl.tensor,  # [splits, G * T, E], or None if one program has all of a token's sums
-    x_group_stride: tl.tensor,
-    x_stride: tl.tensor,
-    x_step: tl.tensor,
-    centroid_group_stride: tl.tensor,
-    centroid_stride: tl.tensor,
-    centroid_step: tl.tensor,
-    groups: int,
-    tokens: tl.tensor,
-    splits: int,
-    split_width: int,
-    width: int,
+    x: tl.tensor,  # [G, T, D], with the strides below
+    centroids: tl.tensor,  # [G, E, D], with the strides below
+    token_mask: tl.tensor,  # [G * T], or None
+    noise: tl.tensor,  # [G * T, E], or None
+    bias: tl.tensor,  # [G * T / bias_tokens, E], or None
+    weights: tl.tensor,  # [G * T, K], out
+    indices: tl.tensor,  # [G * T, K], out
+    logits: tl.tensor,  # [G * T, E], out
+    bias_tokens: tl.tensor,  # how many share a row of the bias
     experts: int,
     temperature: float,
-    GATE: tl.constexpr,
+    scale: float,
+    partials: tl.tensor,  # [splits, G * T, E], out in place of the three above; or None
+    x_router_stride: tl.tensor,
+    x_stride: tl.tensor,
+    x_step: tl.tensor,
+    centroid_router_stride: tl.tensor,
+    centroid_stride: tl.tensor,
+    centroid_step: tl.tensor,
+    routers: int,
+    tokens: tl.tensor,  # of one router
+    splits: int,  # programs that share out a row's columns
+    split_width: int,
+    width: int,
+    TERM: tl.constexpr,  # with LOGIT, from kinds.py
+    LOGIT: tl.constexpr,
     K: tl.constexpr,
-    OVER_ALL: tl.constexpr,
-    EXPANDED: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,  # experts in a group, or None if no group is barred
+    TOP_GROUPS: tl.constexpr,
+    EXPANDED: tl.constexpr,  # use tensor cores
     BT: tl.constexpr,
     BE: tl.constexpr,
     BD: tl.constexpr,
@@ -187,37 +187,41 @@ def gate_kernel(
         panels, splits = 1, 1
     first_expert, split = program % panels * BE, program // panels % splits
     block = program // panels // splits
-    group = (block // blocks).to(tl.int64)
+    router = (block // blocks).to(tl.int64)
     first, within = (block % blocks).to(tl.int64) * BT, tl.arange(0, BT)[:, None]
     t, live = first + within, within < tl.minimum(tokens - first, BT).to(tl.int32)
-    rows = group * tokens + t
+    rows = router * tokens + t
     real = unmasked(token_mask, rows, live)
 
-    x_rows = x + group * x_group_stride + t * x_stride
-    centroids += group * centroid_group_stride + first_expert.to(tl.int64) * centroid_stride
+    x_rows = x + router * x_router_stride + t * x_stride
+    centroids += router * centroid_router_stride + first_expert.to(tl.int64) * centroid_stride
     start = split * split_width
     end = tl.minimum(start + split_width, width)
     if EXPANDED:
         places = tl.arange(0, BE)[:, None].to(tl.int64)
         centroid_rows, known = centroids + places * centroid_stride, first_expert + places < experts
-        sums, lost = _expanded_sums(
-            x_rows, centroid_rows, real, known, x_step, centroid_step, start, end, GATE, BD
+        sums, inexact = _expanded_sums(
+            x_rows, centroid_rows, real, known, x_step, centroid_step, start, end, TERM, BD
         )
         sums = _recompute(
-            sums, lost, x_rows, centroids, centroid_stride, x_step, centroid_step, start, end, GATE
-        )
+            sums, inexact, x_rows, centroids, centroid_stride, x_step, centroid_step, start, end,
+            TERM,
+        )  # fmt: skip
     else:
         sums = _direct_sums(
             x_rows, real, centroids, centroid_stride, experts - first_expert, x_step, centroid_step,
-            start, end, GATE, BE, BD,
+            start, end, TERM, BE, BD,
         )  # fmt: skip
 
     e = first_expert + tl.arange(0, BE)[None, :]
     if partials is None:
+        selection = Selection(
+            noise, bias, weights, indices, logits, bias_tokens, experts, temperature, scale
+        )
         store_choices(
-            sums, noise, weights, indices, logits, rows, live, real, e, experts, temperature,
-            GATE, K, OVER_ALL,
+            sums, selection, rows, live, real, e,
+            LOGIT, K, SIGMOID, RENORMALIZE, GROUP_SIZE, TOP_GROUPS,
         )  # fmt: skip
     else:
-        at = (split.to(tl.int64) * groups * tokens + rows) * experts + e
+        at = (split.to(tl.int64) * routers * tokens + rows) * experts + e
         tl.store(partials + at, sums, live & (e < experts))

@@ -1,50 +1,44 @@
-"""Tiles and launches. Each function fills the outputs of the operator of its name."""
+"""Launches. Each function fills the outputs of the operator of its name."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.ops.gate.gpu import backward, balance, forward, select
+from fusemoe_kernels.ops.gate.gpu import backward, balance, forward, select, tiles
+from fusemoe_kernels.ops.gate.gpu.kinds import kind_named
 from fusemoe_kernels.runtime.triton_launch import card, ceil_div, launch, tile_size
 from fusemoe_kernels.runtime.triton_parts import add_parts
 
-_SOFTMAX, _LAPLACE_L1 = select.SOFTMAX.value, select.LAPLACE_L1.value
-_LONGEST_SPLIT = 1024  # columns in one float32 sum
-_SHORTEST_SPLIT = 256
 _LONGEST_PART = 4096  # tokens in one program's float32 sums, which tensor cores truncate
 _ONE_PROGRAM_LOGITS = 2**16  # up to here, a second launch costs more than one program's time
 
 
 def _strides(rows: Tensor) -> tuple[int, ...]:
     """The strides of [G, n, D]. That of an axis of size 1 must not cause a compile."""
-    *groups, stride, step = rows.stride()
-    return groups[0] if groups and len(rows) > 1 else 0, stride, step
+    *routers, stride, step = rows.stride()
+    return routers[0] if routers and len(rows) > 1 else 0, stride, step
 
 
-def _groups(x: Tensor) -> int:
-    return len(x) if x.ndim == 3 else 1
+def _rule_constants(
+    experts: int, k: int, sigmoid: bool, renormalize: bool, expert_groups: int, top_groups: int
+) -> dict[str, Any]:
+    return {
+        "K": k,
+        "SIGMOID": sigmoid,
+        "RENORMALIZE": renormalize,
+        "GROUP_SIZE": experts // expert_groups if expert_groups > 1 else None,
+        "TOP_GROUPS": top_groups,
+    }
 
 
-def _row_tile(experts: int, elements: int) -> dict[str, int]:
-    """A tile of about this many elements that holds all experts, at up to 8 for each thread."""
-    columns = tile_size(experts, 2)
-    rows = max(1, elements // columns)
-    return {"BT": rows, "BE": columns, "warps": max(4, rows * columns // 256)}
+def _selection_columns(experts: int, expert_groups: int) -> int:
+    """The choice pads each group of experts to a power of two."""
+    return experts if expert_groups == 1 else expert_groups * tile_size(experts // expert_groups, 1)
 
 
-def _is_busy(x: Tensor) -> bool:
-    """Whether large tiles, which do less work in all, still leave no processor idle."""
-    return _groups(x) * x.shape[-2] >= 64 * card(x.device).processors
-
-
-def _backward_tile(x: Tensor, centroids: Tensor, gate: int) -> tuple[int, int, int]:
-    """Tokens, experts and columns. Each tile of columns works out its tokens' factors again."""
-    narrow = torch.float32 not in (x.dtype, centroids.dtype)
-    compact = x.dtype == centroids.dtype == torch.bfloat16 and gate != _LAPLACE_L1  # no tf32 copies
-    panel = tile_size(centroids.shape[-2], 8 if narrow else 16, 64 if compact else 32)
-    if gate == _LAPLACE_L1 or (panel == 32 and not compact) or (panel < 32 and not _is_busy(x)):
-        return 32, panel, 64
-    widest = 256 if compact and panel == 8 else 128
-    return 16 if panel == 64 else 32, panel, tile_size(x.shape[-1], 64, widest)
+def _bias_tokens(logits: Tensor, selection_bias: Tensor | None) -> int:
+    return 0 if selection_bias is None else logits.numel() // max(selection_bias.numel(), 1)
 
 
 def gate_forward(
@@ -52,61 +46,59 @@ def gate_forward(
     centroids: Tensor,
     noise: Tensor | None,
     token_mask: Tensor | None,
-    k: int,
-    gate: int,
+    selection_bias: Tensor | None,
+    kind: str,
     temperature: float,
-    over_all: bool,
+    k: int,
+    sigmoid: bool,
+    renormalize: bool,
+    scale: float,
+    expert_groups: int,
+    top_groups: int,
     weights: Tensor,
     indices: Tensor,
     logits: Tensor,
 ) -> None:
-    groups, (tokens, width), experts = _groups(x), x.shape[-2:], centroids.shape[-2]
-    narrow = x.dtype == centroids.dtype != torch.float32  # their products are exact in float32
-    expanded = gate != _LAPLACE_L1 and (narrow or experts > 16)
-    busy, stages = _is_busy(x), 2
-    if not expanded:
-        block, panel, columns = 32, tile_size(experts, 2, 16), 128 // x.element_size()
-        block *= 2 if busy and panel <= 8 else 1  # more rows share each load of a centroid
-    elif not narrow:
-        block, panel, columns = 32, tile_size(experts, 16, 64), 32
-    else:
-        panel = tile_size(experts, 8, 64)
-        block, columns, stages = (64, 64, 2) if busy else (32, 128, 1)
-    programs = groups * ceil_div(tokens, block) * ceil_div(experts, panel)
+    routers, (tokens, width), experts = tiles.routers(x), x.shape[-2:], centroids.shape[-2]
+    gate = kind_named(kind)
+    tile = tiles.forward_tile(x, centroids, gate.term)
+    programs = routers * ceil_div(tokens, tile.tokens) * ceil_div(experts, tile.experts)
     if programs == 0:
         return
-    # Wide rows are split so that the card has work, at the price of a second launch.
-    wanted = 2 * card(x.device).processors // programs if width > _LONGEST_SPLIT else 1
-    share = min(max(ceil_div(width, max(wanted, 1)), _SHORTEST_SPLIT), _LONGEST_SPLIT)
-    split_width = ceil_div(share, 64) * 64
-    splits = max(1, ceil_div(width, split_width))
-    fused = splits == 1 and experts <= panel
-    partials = None if fused else logits.new_empty(splits, groups * tokens, experts)
-    choice = noise, token_mask, weights, indices, logits
-    options = {"GATE": gate, "K": k, "OVER_ALL": over_all}
+    split_width = tiles.split_width(x, centroids, gate.term, programs)
+    splits, rows = max(1, ceil_div(width, split_width)), routers * tokens
+    columns = _selection_columns(experts, expert_groups)
+    fused = splits == 1 and experts == columns <= tile.experts
+    partials = None if fused else logits.new_empty(splits, rows, experts)
+    selection = select.Selection(
+        noise, selection_bias, weights, indices, logits, _bias_tokens(logits, selection_bias),
+        experts, temperature, scale,
+    )  # fmt: skip
+    rule = _rule_constants(experts, k, sigmoid, renormalize, expert_groups, top_groups)
     launch(
         forward.gate_kernel,
         programs * splits,
-        *(x, centroids, *choice, partials, *_strides(x), *_strides(centroids)),
-        *(groups, tokens, splits, split_width, width, experts, temperature),
-        **options,
-        EXPANDED=expanded,
-        BT=block,
-        BE=panel,
-        BD=columns,
-        stages=stages,
+        *(x, centroids, token_mask, *selection, partials, *_strides(x), *_strides(centroids)),
+        *(routers, tokens, splits, split_width, width),
+        TERM=gate.term,
+        LOGIT=gate.logit,
+        **rule,
+        EXPANDED=tiles.uses_tensor_cores(x, centroids, gate.term),
+        **tile.constants(),
     )
     if fused:
         return
-    # Many splits come with few tokens, so a program takes one token and many splits at a time.
-    tile = _row_tile(experts, 1 if splits > 4 else 512)
-    at_once = max(1, 1024 // (tile["BT"] * tile["BE"])) if splits > 4 else min(splits - 1, 1)
+    # With many splits of few tokens, a program takes one token and many splits at a time.
+    by_token = splits > 4 and not tiles.is_busy(x)
+    row_tile = tiles.row_tile(columns, 1 if by_token else 512)
+    at_once = max(1, 1024 // row_tile["BE"]) if by_token else min(splits - 1, 1)
     launch(
         select.select_kernel,
-        ceil_div(groups * tokens, tile["BT"]),
-        *(partials, *choice, groups * tokens, splits, experts, temperature),
-        **options,
-        **tile,
+        ceil_div(rows, row_tile["BT"]),
+        *(partials, token_mask, *selection, rows, splits),
+        LOGIT=gate.logit,
+        **rule,
+        **row_tile,
         BS=at_once,
     )
 
@@ -120,47 +112,64 @@ def gate_backward(
     noise: Tensor | None,
     weights_grad: Tensor | None,
     logits_grad: Tensor | None,
-    gate: int,
+    kind: str,
     temperature: float,
-    over_all: bool,
+    sigmoid: bool,
+    renormalize: bool,
+    scale: float,
+    masked: bool,
     wants_x: bool,
     wants_centroids: bool,
     transposed: bool,
     x_grad: Tensor,
     centroids_grad: Tensor,
 ) -> None:
-    groups, (tokens, width), experts = _groups(x), x.shape[-2:], centroids.shape[-2]
-    block, panel, columns = _backward_tile(x, centroids, gate)
-    blocks, panels = ceil_div(tokens, block), ceil_div(experts, panel)
-    tiles = groups * ceil_div(width, columns)
-    if tiles == 0:
+    routers, (tokens, width), experts = tiles.routers(x), x.shape[-2:], centroids.shape[-2]
+    gate, k = kind_named(kind), indices.shape[-1]
+    tile = tiles.backward_tile(x, centroids, gate.term)
+    panels, column_tiles = ceil_div(experts, tile.experts), routers * ceil_div(width, tile.columns)
+    if column_tiles == 0:
         return
+    sparse = logits_grad is None and (sigmoid or renormalize) and k < tile.experts
+    if weights_grad is not None and panels > 1:
+        # Once for all panels, none of which sees all of a token's logits.
+        whole = logits.new_empty(*logits.shape)
+        select_backward(
+            weights, indices, logits, noise, weights_grad, logits_grad, sigmoid, renormalize, scale,
+            whole,
+        )  # fmt: skip
+        weights_grad, logits_grad = None, whole
+    if weights_grad is None or (renormalize and not sigmoid):
+        noise = None  # which is not read, and must not cause a compile
+    saved = select.Saved(weights, indices, logits, noise, weights_grad, logits_grad, experts, scale)
 
     def run(x_grad: Tensor | None, partials: Tensor | None, parts: int, part_tokens: int) -> None:
         launch(
             backward.gradients_kernel,
-            parts * tiles * (1 if partials is None else panels),
-            *(x, centroids, weights, indices, logits, noise if over_all else None),
-            *(weights_grad, logits_grad, x_grad, partials, *_strides(x), *_strides(centroids)),
+            parts * column_tiles * (1 if partials is None else panels),
+            *(x, centroids, *saved, x_grad, partials, *_strides(x), *_strides(centroids)),
             *((1, experts) if transposed else (width, 1)),
-            *(groups, tokens, part_tokens, width, experts, temperature),
-            GATE=gate,
-            K=indices.shape[-1],
-            OVER_ALL=over_all,
+            *(routers, tokens, part_tokens, width, temperature),
+            TERM=gate.term,
+            FACTOR=gate.factor,
+            INVERSE=gate.inverse,
+            K=k,
+            SIGMOID=sigmoid,
+            RENORMALIZE=renormalize,
+            MASKED=masked,
+            SPARSE=sparse,
             PANELS=panels if partials is None else 1,
-            BT=block,
-            BE=panel,
-            BD=columns,
-            stages=1,
+            STAGES=tile.stages,
+            **tile.constants(),
         )
 
     together = wants_x and wants_centroids and panels == 1
     if wants_x and not together:
-        run(x_grad, None, blocks, block)
+        run(x_grad, None, ceil_div(tokens, tile.tokens), tile.tokens)
     if wants_centroids:
-        resident = 4 if columns == 64 else 2  # programs whose registers fit one processor
-        wanted = ceil_div(resident * card(x.device).processors, tiles * panels)
-        part_tokens = min(max(1, ceil_div(tokens, 32 * wanted)) * 32, _LONGEST_PART)
+        wanted = ceil_div(tile.resident * card(x.device).processors, column_tiles * panels)
+        blocks = max(1, ceil_div(tokens, tile.tokens * wanted))
+        part_tokens = min(max(blocks * tile.tokens, 32), _LONGEST_PART)
         parts, size = max(1, ceil_div(tokens, part_tokens)), centroids.numel()
         partials = centroids_grad if parts == 1 else logits.new_empty(parts, size)
         run(x_grad if together else None, partials, parts, part_tokens)
@@ -169,24 +178,32 @@ def gate_backward(
 
 
 def select_forward(
-    scores: Tensor,
+    given: Tensor,
     noise: Tensor | None,
     token_mask: Tensor | None,
+    selection_bias: Tensor | None,
     k: int,
-    over_all: bool,
+    sigmoid: bool,
+    renormalize: bool,
+    scale: float,
+    expert_groups: int,
+    top_groups: int,
     weights: Tensor,
     indices: Tensor,
     logits: Tensor,
 ) -> None:
-    tokens, experts = scores.shape
-    tile = _row_tile(experts, 512)
+    tokens, experts = given.shape
+    tile = tiles.row_tile(_selection_columns(experts, expert_groups), 512)
+    selection = select.Selection(
+        noise, selection_bias, weights, indices, logits, _bias_tokens(logits, selection_bias),
+        experts, 1.0, scale,
+    )  # fmt: skip
     launch(
         select.select_kernel,
         ceil_div(tokens, tile["BT"]),
-        *(scores, noise, token_mask, weights, indices, logits, tokens, 1, experts, 1.0),
-        GATE=_SOFTMAX,
-        K=k,
-        OVER_ALL=over_all,
+        *(given, token_mask, *selection, tokens, 1),
+        LOGIT=kind_named("softmax").logit,
+        **_rule_constants(experts, k, sigmoid, renormalize, expert_groups, top_groups),
         BS=0,
         **tile,
     )
@@ -199,17 +216,21 @@ def select_backward(
     noise: Tensor | None,
     weights_grad: Tensor | None,
     logits_grad: Tensor | None,
-    over_all: bool,
+    sigmoid: bool,
+    renormalize: bool,
+    scale: float,
     grad: Tensor,
 ) -> None:
     experts = logits.shape[-1]
-    tokens, tile = logits.numel() // experts, _row_tile(experts, 512)
+    tokens, tile = logits.numel() // experts, tiles.row_tile(experts, 512)
     launch(
         select.select_backward_kernel,
         ceil_div(tokens, tile["BT"]),
-        *(weights, indices, logits, noise, weights_grad, logits_grad, grad, tokens, experts),
+        *(weights, indices, logits, noise, weights_grad, logits_grad, experts, scale),
+        *(grad, tokens),
         K=indices.shape[-1],
-        OVER_ALL=over_all,
+        SIGMOID=sigmoid,
+        RENORMALIZE=renormalize,
         **tile,
     )
 
@@ -229,7 +250,7 @@ def balance_forward(
     """Programs could only meet in one launch through a zeroed counter, which is a launch too."""
     tokens, experts = len(logits) // groups, logits.shape[1]
     alone = logits.numel() <= _ONE_PROGRAM_LOGITS and groups <= 16
-    tile = _row_tile(experts, 4096 if alone else 1024)
+    tile = tiles.row_tile(experts, 4096 if alone else 1024)
     wanted = 1 if alone else ceil_div(2 * card(logits.device).processors, groups)
     part_tokens = max(1, ceil_div(tokens, wanted * tile["BT"])) * tile["BT"]
     parts = max(1, ceil_div(tokens, part_tokens))
@@ -267,14 +288,18 @@ def balance_backward(
     noise: Tensor | None,
     noise_scale: Tensor | None,
     loss: int,
-    *grads: Tensor,
+    weights_grad: Tensor,
+    logits_grad: Tensor,
+    noise_grad: Tensor,
+    scale_grad: Tensor,
 ) -> None:
     groups, _, experts = slopes.shape
-    tokens, k, tile = len(logits) // groups, indices.shape[1], _row_tile(experts, 512)
+    tokens, k, tile = len(logits) // groups, indices.shape[1], tiles.row_tile(experts, 512)
     launch(
         balance.balance_backward_kernel,
         groups * ceil_div(tokens, tile["BT"]),
-        *(grad, slopes, indices, logits, noise, noise_scale, *grads, tokens, experts),
+        *(grad, slopes, indices, logits, noise, noise_scale),
+        *(weights_grad, logits_grad, noise_grad, scale_grad, tokens, experts),
         LOSS=loss,
         K=k,
         BK=tile_size(k, 1),

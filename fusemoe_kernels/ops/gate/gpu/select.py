@@ -1,20 +1,43 @@
 """The top-k choice and its gradient, on tiles of BT tokens and BE experts.
 
-Throughout, `rows` [BT, 1] numbers the tokens through all groups, in int64, and `e` [1, BE] numbers
+Throughout, `rows` [BT, 1] numbers the tokens through all routers, in int64, and `e` [1, BE] numbers
 the experts. A `live` token exists, and a `real` one is also not masked.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from fusemoe_kernels.ops.gate.gating import GATES
+_TAKEN = tl.constexpr(-(2**31))  # the key below all others
+_NAN = tl.constexpr(2**31 - 1)  # and that above them
 
-LAPLACE = tl.constexpr(GATES.index("laplace"))
-LAPLACE_L1 = tl.constexpr(GATES.index("laplace_l1"))
-GAUSSIAN = tl.constexpr(GATES.index("gaussian"))
-SOFTMAX = tl.constexpr(GATES.index("softmax"))
-_TAKEN = tl.constexpr(-(2**31))
-_NAN = tl.constexpr(2**31 - 1)
+
+class Selection(NamedTuple):
+    """What the choice reads and writes, as `select_kernel` describes it."""
+
+    noise: tl.tensor
+    bias: tl.tensor
+    weights: tl.tensor
+    indices: tl.tensor
+    logits: tl.tensor
+    bias_tokens: tl.tensor
+    experts: int
+    temperature: float
+    scale: float
+
+
+class Saved(NamedTuple):
+    """The choice and its gradients, as `select_backward_kernel` describes them."""
+
+    weights: tl.tensor
+    indices: tl.tensor
+    logits: tl.tensor
+    noise: tl.tensor
+    weights_grad: tl.tensor
+    logits_grad: tl.tensor
+    experts: int
+    scale: float
 
 
 @triton.jit
@@ -36,16 +59,27 @@ def has_choices(indices: tl.tensor, rows: tl.tensor, live: tl.tensor, K: tl.cons
 
 
 @triton.jit
-def rank_experts(values: tl.tensor, e: tl.tensor, experts: int, PLACES: tl.constexpr) -> tl.tensor:
-    """Each value's place in its row, or PLACES if it is lower. NaN is first; ties go by index."""
+def _flip_negatives(bits: tl.tensor) -> tl.tensor:
+    """Turns a float's bits into an integer of the same order, and back."""
+    return bits ^ ((bits >> 31) & _NAN)
+
+
+@triton.jit
+def _keys(values: tl.tensor, allowed: tl.tensor) -> tl.tensor:
+    """Integers in the order of the choice: NaN is highest, and -0 ties with 0."""
     bits = tl.where(values == 0, 0.0, values).to(tl.int32, bitcast=True)
-    keys = tl.where(values == values, bits ^ ((bits >> 31) & _NAN), _NAN)  # in the floats' order
-    keys = tl.where(e < experts, keys, _TAKEN)
+    return tl.where(allowed, tl.where(values == values, _flip_negatives(bits), _NAN), _TAKEN)
+
+
+@triton.jit
+def rank_columns(values: tl.tensor, allowed: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+    """Each allowed value's place in its row, or PLACES if it is lower. Ties go by column."""
+    keys, columns = _keys(values, allowed), tl.arange(0, values.shape[1])[None, :]
     ranks = tl.full(values.shape, PLACES, tl.int32)
     for place in range(PLACES):
         # Two plain reductions cost less than argmax, which moves and compares pairs.
         highest = keys == tl.max(keys, 1, keep_dims=True)
-        wins = e == tl.min(tl.where(highest, e, experts), 1, keep_dims=True)
+        wins = columns == tl.min(tl.where(highest, columns, values.shape[1]), 1, keep_dims=True)
         ranks = tl.where(wins, place, ranks)
         keys = tl.where(wins, _TAKEN, keys)
     return ranks
@@ -59,108 +93,165 @@ def softmax(values: tl.tensor, included: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """sigmoid(x) / exp(shift), which keeps its digits where sigmoid(x) itself would underflow."""
+    return tl.exp(tl.minimum(x, 0.0) - shift) / (1 + tl.exp(-tl.abs(x)))
+
+
+@triton.jit
+def _in_best_groups(
+    scores: tl.tensor, known: tl.tensor, GROUP_SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr
+) -> tl.tensor:
+    """Which columns lie in the groups whose two best scores have the highest sums.
+
+    Each group starts a run of columns whose length is a power of two.
+    """
+    RUN: tl.constexpr = triton.next_power_of_2(GROUP_SIZE)
+    BT: tl.constexpr = scores.shape[0]
+    RUNS: tl.constexpr = scores.shape[1] // RUN
+    keys = tl.reshape(_keys(scores, known), (BT, RUNS, RUN))
+    best = tl.max(keys, 2)
+    ratings = _flip_negatives(best).to(tl.float32, bitcast=True)
+    if GROUP_SIZE > 1:
+        highest = keys == best[:, :, None]
+        below = tl.max(tl.where(highest, _TAKEN, keys), 2)
+        second = tl.where(tl.sum(highest.to(tl.int32), 2) > 1, best, below)
+        ratings += _flip_negatives(second).to(tl.float32, bitcast=True)
+    admitted = rank_columns(ratings, best != _TAKEN, TOP_GROUPS) < TOP_GROUPS
+    return tl.reshape(tl.broadcast_to(admitted[:, :, None], (BT, RUNS, RUN)), (BT, RUNS * RUN))
+
+
+@triton.jit
 def store_choices(
     sums: tl.tensor,
-    noise: tl.tensor,
-    weights: tl.tensor,
-    indices: tl.tensor,
-    logits: tl.tensor,
+    selection: Selection,
     rows: tl.tensor,
     live: tl.tensor,
     real: tl.tensor,
     e: tl.tensor,
-    experts: int,
-    temperature: float,
-    GATE: tl.constexpr,
+    LOGIT: tl.constexpr,
     K: tl.constexpr,
-    OVER_ALL: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
 ) -> None:
     """Store the three outputs, given each pair's sum over the width. The tile has all experts."""
-    if GATE == LAPLACE:
-        sums = -tl.sqrt_rn(sums)
-    elif GATE == LAPLACE_L1 or GATE == GAUSSIAN:  # noqa: SIM109
-        sums = -sums
-    else:
-        tl.static_assert(GATE == SOFTMAX, "unknown gate")
-    if temperature != 1:
-        sums = tl.div_rn(sums, tl.full(sums.shape, temperature, tl.float32))
-    values = tl.where(real, sums, 0.0)
-    at = rows * experts + e
-    tl.store(logits + at, values, live & (e < experts))
-    if noise is not None:
-        values += load_float(noise + at, real & (e < experts))
-    ranks = rank_experts(values, e, experts, K)
-    shares = softmax(values, e < experts) if OVER_ALL else softmax(values, ranks < K)
-    chosen = live & (ranks < K)
-    tl.store(weights + rows * K + ranks, tl.where(real, shares, 0.0), chosen)
-    tl.store(indices + rows * K + ranks, tl.where(real, e, -1).to(tl.int64), chosen)
+    values, known = LOGIT(sums), e < selection.experts
+    if selection.temperature != 1:
+        values = tl.div_rn(values, tl.full(values.shape, selection.temperature, tl.float32))
+    values = tl.where(real, values, 0.0)
+    at = rows * selection.experts + e
+    tl.store(selection.logits + at, values, live & known)
+    if selection.noise is not None:
+        values += load_float(selection.noise + at, real & known)
+
+    # The compiler drops the scores if nothing below reads them.
+    scores = _sigmoid(values, 0.0) if SIGMOID else softmax(values, known)
+    biased, ranked, allowed = scores, values, known
+    if selection.bias is not None:
+        own_bias = selection.bias + rows // selection.bias_tokens * selection.experts
+        biased = scores + load_float(own_bias + e, live & known)
+        ranked = biased
+    if GROUP_SIZE is not None:
+        allowed = known & _in_best_groups(biased, known, GROUP_SIZE, TOP_GROUPS)
+    ranks = rank_columns(ranked, allowed, K)
+
+    if RENORMALIZE and SIGMOID:
+        chosen_values = tl.where(ranks < K, values, float("-inf"))
+        peak = tl.max(chosen_values, 1, keep_dims=True)
+        scores = _sigmoid(chosen_values, tl.minimum(peak, 0.0))
+        scores /= tl.sum(scores, 1, keep_dims=True)
+    elif RENORMALIZE:
+        scores = softmax(values, ranks < K)
+    chosen, places = live & (ranks < K), rows * K + ranks
+    tl.store(selection.weights + places, tl.where(real, scores * selection.scale, 0.0), chosen)
+    tl.store(selection.indices + places, tl.where(real, e, -1).to(tl.int64), chosen)
 
 
 @triton.jit
 def logit_gradient(
-    weights: tl.tensor,
-    indices: tl.tensor,
-    logits: tl.tensor,
-    noise: tl.tensor,
-    weights_grad: tl.tensor,
-    logits_grad: tl.tensor,
+    saved: Saved,
     rows: tl.tensor,
     live: tl.tensor,
     e: tl.tensor,
-    experts: int,
     K: tl.constexpr,
-    OVER_ALL: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
 ) -> tl.tensor:
-    """The whole gradient of the logits, for any tile of experts. It is 0 for masked tokens."""
-    at, inside = rows * experts + e, live & (e < experts)
-    best = tl.load(indices + rows * K, live, other=-1)
+    """The whole gradient of the logits of unmasked tokens.
+
+    If the weights have a gradient, the tile must have all experts.
+    """
+    UNROLL: tl.constexpr = K if K <= 8 else 1
+    at, known = rows * saved.experts + e, e < saved.experts
     grad = tl.zeros(at.shape, tl.float32)
-    if weights_grad is not None:
-        # Weights that sum to 1 ignore a shift of their gradient; this one saves the best's digits.
-        shift = 0.0 if OVER_ALL else load_float(weights_grad + rows * K, live)
+    if saved.weights_grad is not None:
+        shift = tl.zeros(rows.shape, tl.float32)
+        if RENORMALIZE:
+            # Weights with a fixed sum are blind to a constant added to their gradients. Subtracting
+            # the heaviest weight's gradient avoids a cancellation when it is nearly the whole sum.
+            heaviest = shift
+            for j in tl.range(K, loop_unroll_factor=UNROLL):
+                weight = load_float(saved.weights + rows * K + j, live)
+                weight_grad = load_float(saved.weights_grad + rows * K + j, live)
+                shift = tl.where(weight > heaviest, weight_grad, shift)
+                heaviest = tl.maximum(weight, heaviest)
         mean = tl.zeros(rows.shape, tl.float32)
-        shares = tl.zeros(at.shape, tl.float32)
-        for j in range(K):
-            chosen = e == tl.load(indices + rows * K + j, live, other=-1).to(tl.int32)
-            weight = load_float(weights + rows * K + j, live)
-            pull = weight * (load_float(weights_grad + rows * K + j, live) - shift)
-            mean += pull
-            grad = tl.where(chosen, pull, grad)
-            shares = tl.where(chosen, weight, shares)
-        if OVER_ALL:
-            at_best, known = rows * experts + best, (best >= 0) & (best < experts)
-            values, peak = load_float(logits + at, inside), load_float(logits + at_best, known)
-            if noise is not None:
-                values += load_float(noise + at, inside)
-                peak += load_float(noise + at_best, known)
-            shares = load_float(weights + rows * K, live) * tl.exp(values - peak)
-        grad -= shares * mean
-    if logits_grad is not None:
-        grad += load_float(logits_grad + at, inside)
-    return tl.where((best >= 0) & (e < experts), grad, 0.0)
+        weights = tl.zeros(at.shape, tl.float32)
+        for j in tl.range(K, loop_unroll_factor=UNROLL):
+            chosen = e == tl.load(saved.indices + rows * K + j, live, other=-1).to(tl.int32)
+            weight = load_float(saved.weights + rows * K + j, live)
+            log_grad = weight * (load_float(saved.weights_grad + rows * K + j, live) - shift)
+            mean += log_grad
+            grad = tl.where(chosen, log_grad, grad)
+            weights = tl.where(chosen, weight, weights)
+        if RENORMALIZE:
+            grad -= weights * (mean / saved.scale)
+        if SIGMOID or not RENORMALIZE:
+            noisy = load_float(saved.logits + at, live & known)
+            if saved.noise is not None:
+                noisy += load_float(saved.noise + at, live & known)
+            if SIGMOID:  # so far it is the gradient of the sigmoid's log
+                grad = tl.where(weights == 0, grad, grad * _sigmoid(-noisy, 0.0))
+            else:
+                grad -= softmax(noisy, known) * mean
+    if saved.logits_grad is not None:
+        grad += load_float(saved.logits_grad + at, live & known)
+    return tl.where(known, grad, 0.0)
 
 
-@triton.jit(do_not_specialize=["tokens", "splits"])
+@triton.jit(do_not_specialize=["bias_tokens", "tokens", "splits"])
 def select_kernel(
     sums: tl.tensor,  # [splits, tokens, E]: a gate's partial sums, or the caller's logits
-    noise: tl.tensor,
-    token_mask: tl.tensor,
-    weights: tl.tensor,
-    indices: tl.tensor,
-    logits: tl.tensor,
-    tokens: tl.tensor,
-    splits: int,
+    token_mask: tl.tensor,  # [tokens], or None
+    noise: tl.tensor,  # [tokens, E], or None
+    bias: tl.tensor,  # [tokens / bias_tokens, E], or None
+    weights: tl.tensor,  # [tokens, K], out
+    indices: tl.tensor,  # [tokens, K], out
+    logits: tl.tensor,  # [tokens, E], out
+    bias_tokens: tl.tensor,  # how many share a row of the bias
     experts: int,
     temperature: float,
-    GATE: tl.constexpr,
+    scale: float,
+    tokens: tl.tensor,  # of all routers
+    splits: int,
+    LOGIT: tl.constexpr,  # from kinds.py
     K: tl.constexpr,
-    OVER_ALL: tl.constexpr,
-    BS: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,  # experts in a group, or None if no group is barred
+    TOP_GROUPS: tl.constexpr,
+    BS: tl.constexpr,  # splits added at a time, or 0 if there is one
     BT: tl.constexpr,
     BE: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
     e = tl.arange(0, BE)[None, :]
+    if GROUP_SIZE is not None:
+        RUN: tl.constexpr = triton.next_power_of_2(GROUP_SIZE)
+        if RUN > GROUP_SIZE:  # the columns that pad a group hold no expert
+            e = tl.where(e % RUN < GROUP_SIZE, e // RUN * GROUP_SIZE + e % RUN, experts)
     live = rows < tokens
     if BS == 0:
         total = load_float(sums + rows * experts + e, live & (e < experts))
@@ -172,34 +263,37 @@ def select_kernel(
             inside = (split < splits) & (live & (e < experts))[None, :, :]
             wide += load_float(sums + at, inside).to(tl.float64)
         total = tl.sum(wide, 0).to(tl.float32)
-    real = unmasked(token_mask, rows, live)
+    selection = Selection(
+        noise, bias, weights, indices, logits, bias_tokens, experts, temperature, scale
+    )
     store_choices(
-        total, noise, weights, indices, logits, rows, live, real, e, experts, temperature,
-        GATE, K, OVER_ALL,
+        total, selection, rows, live, unmasked(token_mask, rows, live), e,
+        LOGIT, K, SIGMOID, RENORMALIZE, GROUP_SIZE, TOP_GROUPS,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def select_backward_kernel(
-    weights: tl.tensor,
-    indices: tl.tensor,
-    logits: tl.tensor,
-    noise: tl.tensor,
-    weights_grad: tl.tensor,
-    logits_grad: tl.tensor,
-    grad: tl.tensor,
-    tokens: tl.tensor,
+    weights: tl.tensor,  # [tokens, K]
+    indices: tl.tensor,  # [tokens, K]
+    logits: tl.tensor,  # [tokens, E]
+    noise: tl.tensor,  # [tokens, E], or None
+    weights_grad: tl.tensor,  # [tokens, K], or None
+    logits_grad: tl.tensor,  # [tokens, E], or None
     experts: int,
+    scale: float,
+    grad: tl.tensor,  # [tokens, E], out
+    tokens: tl.tensor,  # of all routers
     K: tl.constexpr,
-    OVER_ALL: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
     BT: tl.constexpr,
     BE: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
     e = tl.arange(0, BE)[None, :]
     live = rows < tokens
-    found = logit_gradient(
-        weights, indices, logits, noise, weights_grad, logits_grad, rows, live, e, experts,
-        K, OVER_ALL,
-    )  # fmt: skip
+    saved = Saved(weights, indices, logits, noise, weights_grad, logits_grad, experts, scale)
+    found = logit_gradient(saved, rows, live, e, K, SIGMOID, RENORMALIZE)
+    found = tl.where(has_choices(indices, rows, live, K), found, 0.0)
     tl.store(grad + rows * experts + e, found, live & (e < experts))
