@@ -196,12 +196,10 @@ class EventReader:
             self._roles.find(role, others) for role in ("value", "text", "vector")
         )
         unread = [column for column in others if column not in (value, text, vector)]
-        lists = [
-            column for column in unread if holds_vectors(chunk.frame[column].drop_nulls().head(1))
-        ]
-        if not vector and len(lists) == 1 and not self._roles.is_absent("vector"):
-            vector = lists[0]
-            unread.remove(vector)
+        has_lists = any(holds_vectors(chunk.frame[own].drop_nulls().head(1)) for own in unread)
+        if not vector and not self._roles.is_absent("vector") and has_lists:
+            cure = ", or give '' for NAME if its lists are not vectors"
+            raise self._roles.missing("vector", chunk.name, chunk.frame.columns, cure)
         if not value and not self._roles.is_absent("value") and _has_value_column(unread):
             raise self._roles.missing("value", chunk.name, chunk.frame.columns)
         self._unread.update(dict.fromkeys(unread))

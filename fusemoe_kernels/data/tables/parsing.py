@@ -97,10 +97,10 @@ def _spelled_numbers(chunk: Chunk, column: str, texts: pl.Series) -> pl.Series:
 
 
 def holds_vectors(cells: pl.Series) -> bool:
-    """Whether this is a column of lists, or of texts such as "[0.1, 0.2]"."""
+    """Whether this is a column of lists of numbers, or of texts such as "[0.1, 0.2]"."""
     if cells.dtype == pl.String:
         return bool(cells.str.contains(r"^\s*\[\s*[+-]?[\d.][\d.eE+-]*[,;\s][^\]]*\]\s*$").any())
-    return cells.dtype in (pl.List, pl.Array)
+    return isinstance(cells.dtype, pl.List | pl.Array) and cells.dtype.inner != pl.String
 
 
 def as_vectors(chunk: Chunk, column: str, *, gaps: bool = False) -> pl.Series:

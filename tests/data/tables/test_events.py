@@ -180,6 +180,16 @@ def test_vectors_form_a_modality_of_their_own(form, tmp_path):
     assert times.tolist() == [[-2], [0]] and mask.all()
 
 
+def test_other_lists_are_not_taken_for_vectors():
+    events = events_frame((1, 0, "hr", 80)).with_columns(tags=["monitor"])
+    assert contents(read_tables(events)) == [{("hr", 0): 80}]
+    events = events.with_columns(orders=[17, 18])
+    with pytest.raises(ValueError, match="has no column 'embedding'"):
+        read_tables(events)
+    assert contents(read_tables(events, columns={"vector": ""})) == [{("hr", 0): 80}]
+    assert read_tables(events, columns={"vector": "orders"}).schema.vectors == ["hr"]
+
+
 def test_a_wide_table_may_have_several_vectors_with_or_without_times():
     events = pl.DataFrame({"subject_id": 1, "time": [0, 1], "ecg": [[1.0, 2.0], None], "hr": 80})
     static = pl.DataFrame({"subject_id": [1], "xray": [[3.0, 4.0, 5.0]]})
