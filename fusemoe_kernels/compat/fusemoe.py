@@ -27,7 +27,7 @@ from fusemoe_kernels.compat.routers import (
     supply_unsaved_routers,
 )
 from fusemoe_kernels.compat.state import State, separate_slices, unstack, unstack_experts
-from fusemoe_kernels.nn.moe.observation import Observation, observers, report
+from fusemoe_kernels.nn.moe.observation import dropless_observation, observers, report
 from fusemoe_kernels.ops.routing.functions import combine, combine_log_mixture, route
 from fusemoe_kernels.runtime.autograd import sum_dtype
 from fusemoe_kernels.runtime.checks import (
@@ -269,11 +269,11 @@ class MoE(_Mixture):
             firsts = torch.arange(0, len(experts), w_gate.shape[2], device=x.device)
             indices = indices + firsts[:, None, None]
         indices, weights = indices.flatten(0, -2), gating.weights.flatten(0, -2)
+        tokens, plan = x.flatten(0, -2), route(indices, len(experts))
         if observers:
             names = [""] if joint else [str(m) for m in range(self.num_modalities)]
             shapes, pools = dict.fromkeys(names, x.shape[-2:-1]), len(names) if disjoint else 1
-            report(self, Observation(shapes, indices, indices, weights, len(experts), pools))
-        tokens, plan = x.flatten(0, -2), route(indices, len(experts))
+            report(self, dropless_observation(shapes, indices, weights, tokens, experts, pools))
         if (layers := self._blueprint.read(experts)) is None:
             y = _log_mixture(call_each(experts, tokens, plan)[plan.slots], weights)
         else:
@@ -358,9 +358,9 @@ class HierarchicalMoE(_Mixture):
         indices = chosen * count + inner.indices.transpose(0, 1).gather(1, chosen)
         weights = outer.weights[..., None] * inner.weights.transpose(0, 1).gather(1, chosen)
         indices, weights = indices.flatten(1), weights.flatten(1)
-        if observers:
-            report(self, Observation({"": x.shape[:1]}, indices, indices, weights, groups * count))
         experts, plan = flat_list(self.experts), route(indices, groups * count)
+        if observers:
+            report(self, dropless_observation({"": x.shape[:1]}, indices, weights, x, experts))
         if (layers := self._blueprint.read(experts)) is None:
             logs = call_each(experts, x, plan).to(sum_dtype(x))
         else:

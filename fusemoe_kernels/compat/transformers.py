@@ -13,14 +13,16 @@ leaves the choice out, so checkpoints load without this package.
 | A norm after each expert | Ergo, Muse Spark | the same, and then that norm |
 """
 
+import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import activations
 from transformers.integrations import moe
 
 from fusemoe_kernels.nn.modes import is_stock
-from fusemoe_kernels.nn.moe.observation import Observation, observers, report
+from fusemoe_kernels.nn.moe.observation import dropless_observation, observers, report
 from fusemoe_kernels.ops.experts.functions import expert_ffn, grouped_linear
 from fusemoe_kernels.ops.routing.functions import combine, dispatch, route
 from fusemoe_kernels.runtime.autograd import autocast_dtype
@@ -63,9 +65,9 @@ def experts_forward(
     indices = top_k_index.masked_fill(top_k_index == count, -1)
     plan = route(indices, count)
     if observers:
-        report(
-            experts, Observation({"": indices.shape[:1]}, indices, indices, top_k_weights, count)
-        )
+        each = [functools.partial(_run_expert, experts, e) for e in range(count)]
+        shapes = {"": indices.shape[:1]}
+        report(experts, dropless_observation(shapes, indices, top_k_weights, hidden_states, each))
 
     x = hidden_states.to(autocast_dtype(w1))
     if activation := fused_activation(experts):
@@ -98,6 +100,11 @@ def fused_activation(experts: Any) -> str | None:
     if own_gate or "_apply_gate" in experts.__dict__:
         return None
     return "swiglu" if activation == "silu" else None
+
+
+def _run_expert(experts: Any, expert: int, x: Tensor) -> Tensor:
+    indices = x.new_full((x.shape[0], 1), expert, dtype=torch.long)
+    return experts_forward(experts, x, indices, x.new_ones(indices.shape))
 
 
 def _has_post_norm(experts: nn.Module) -> bool:

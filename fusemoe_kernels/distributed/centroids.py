@@ -1,4 +1,4 @@
-"""k-means gates on ranks that neither DDP nor FSDP2 ties together."""
+"""k-means centroids and selection biases on ranks that neither DDP nor FSDP2 ties together."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fusemoe_kernels.distributed.collectives import sum_over
 from fusemoe_kernels.distributed.meshes import Group, as_mesh, copy_from_first
-from fusemoe_kernels.nn.gates.kmeans import kmeans_gates
+from fusemoe_kernels.nn.gates.running import running_gates
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,16 @@ class MeanOverRanks:
 
 
 def share_centroids(model: nn.Module, group: Group = None) -> None:
-    """Make the model's k-means gates follow the tokens of all ranks in `group`.
+    """Make a model's k-means centroids and selection biases follow the tokens of all ranks.
 
-    They start from the first rank's centroids, and all ranks must then make each training call
-    together. DDP, FSDP2 and `expert_parallel` need no such call.
+    This is for code that averages gradients by hand: DDP, FSDP2 and `expert_parallel` need no such
+    call. All ranks start from the first rank's values, and must make each training call together.
+
+    Args:
+        model: Any module that holds such gates.
+        group: A process group or a one-dimensional device mesh. None means all ranks.
     """
     mesh = as_mesh(group, model)
-    for gate in kmeans_gates(model):
+    for gate in running_gates(model):
         copy_from_first(mesh, gate.buffers())
         gate.mean_over_ranks = MeanOverRanks(mesh)

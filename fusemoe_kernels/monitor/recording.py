@@ -1,7 +1,7 @@
 """Recording a model's routing, and the summaries of a recording."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -191,6 +191,18 @@ def record(model: nn.Module, *, per_sample: bool = True) -> Iterator[Recording]:
     Yields:
         The recording, which fills as the model is called.
     """
+    recording = Recording(per_sample)
+
+    def observe(layer: str, seen: Observation) -> None:
+        add_observation(recording.layers.setdefault(layer, {}), seen, per_sample)
+
+    with observing(model, observe):
+        yield recording
+
+
+@contextlib.contextmanager
+def observing(model: nn.Module, observe: Callable[[str, Observation], None]) -> Iterator[None]:
+    """Pass each call of the model's MoE layers to `observe`, with the layer's name."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     names = {
@@ -198,18 +210,17 @@ def record(model: nn.Module, *, per_sample: bool = True) -> Iterator[Recording]:
         or type(layer).__name__
         for name, layer in model.named_modules()
     }
-    recording = Recording(per_sample)
 
-    def observe(layer: nn.Module, seen: Observation) -> None:
+    def observer(layer: nn.Module, seen: Observation) -> None:
         if layer in names:
-            add_observation(recording.layers.setdefault(names[layer], {}), seen, per_sample)
+            observe(names[layer], seen)
 
-    observers.append(observe)
+    observers.append(observer)
     try:
         with torch.compiler.set_stance("force_eager"):
-            yield recording
+            yield
     finally:
-        observers.remove(observe)
+        observers.remove(observer)
 
 
 def _on_host(x: Tensor | int) -> Tensor:

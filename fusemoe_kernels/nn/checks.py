@@ -40,6 +40,18 @@ def _check_mask(name: str, mask: Tensor, tokens_name: str, x: Tensor) -> None:
     check_same("leading shape", name, mask.shape, tokens_name, x.shape[:-1])
 
 
+@once_per_signature
+def check_shaped_tokens(x: Tensor, token_mask: Tensor | None, shape: tuple[int, ...]) -> None:
+    """x is [..., *shape], and its mask [...]."""
+    axes = ", ".join(["...", *[str(size) for size in shape]])
+    check_tensor("x", x, axes)
+    if x.shape[-len(shape) :] != shape:
+        raise ValueError(f"x must have shape [{axes}], got {list(x.shape)}")
+    if token_mask is not None:
+        check_tensor("token_mask", token_mask, "...", None)
+        check_same("leading shape", "token_mask", token_mask.shape, "x", x.shape[: -len(shape)])
+
+
 def distinct_names(argument: str, names: Iterable[str]) -> tuple[str, ...]:
     if isinstance(names, str | set | frozenset) or not isinstance(names, Iterable):
         raise TypeError(f"{argument} must be a list of names, got {type(names).__name__}")

@@ -17,5 +17,7 @@ def regroup(x: Tensor, *shape: int) -> Tensor:
 
 
 def zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:
-    """x [..., D] with zeros, whatever it held, where `mask` [...] is 0."""
-    return x if mask is None else torch.where(mask.bool()[..., None], x, 0)
+    """x with zeros, whatever it held, where `mask`, which has its leading axes, is 0."""
+    if mask is None:
+        return x
+    return torch.where(mask.bool()[(...,) + (None,) * (x.ndim - mask.ndim)], x, 0)

@@ -18,9 +18,15 @@ from fusemoe_kernels.runtime.checks import check_number, python_arguments
 def parameter_groups(
     model: nn.Module, lr: float, *, gate_lr_scale: float = 0.1
 ) -> list[dict[str, Any]]:
-    """Groups for an optimiser: "model" at `lr`, and "gates" at `gate_lr_scale` times that.
+    """Split a model's parameters into two groups for an optimiser, so that gates learn slower.
 
-    The gates are all built-in ones, and any module of your own that serves a layer as its gate.
+    Args:
+        model: Its gates are all built-in ones, and any module of yours that is a layer's `gate`.
+        lr: The learning rate of the group "model".
+        gate_lr_scale: The learning rate of the group "gates", as a multiple of `lr`.
+
+    Returns:
+        The two groups, without frozen parameters.
     """
     check_number("lr", lr, 0)
     check_number("gate_lr_scale", gate_lr_scale, 0)
@@ -43,7 +49,14 @@ def init_from_data(
     """Run `model(*inputs)` once in eval mode, and fit each part to what reaches it.
 
     Centroid gates go to the k-means of their tokens, and missing-modality embeddings to the mean
-    of the present encodings. A part that is called twice is fitted on its first call.
+    of the present encodings. A part that is called twice is fitted on its first call. Call this
+    before you wrap the model in DDP.
+
+    Args:
+        model: Any module.
+        *inputs: A batch, as the model takes it.
+        gates: Whether to fit the centroids of each `Gate` and `KMeansGate`.
+        missing: Whether to fit the embeddings of each `MissingModalities`.
     """
     kinds = (Gate,) * gates + (MissingModalities,) * missing
     hooks: dict[nn.Module, RemovableHandle] = {}

@@ -13,7 +13,7 @@ from tests.distributed.cases import MODELS, assert_trains_like, build
 from tests.distributed.worlds import on_ranks, run_on_ranks, square_mesh
 from tests.support.marks import slow_except
 
-QUICK = "rerouted", "uneven", "hierarchical", "disjoint", "dense", "shared_pool", "fusemoe"
+QUICK = "rerouted", "uneven", "hierarchical", "disjoint", "dense", "deepseek", "fusemoe"
 
 
 @pytest.mark.parametrize("kind", slow_except(MODELS, *QUICK))

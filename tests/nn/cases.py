@@ -93,10 +93,17 @@ class Case(NamedTuple):
 
 RANDOM = dict(noisy=True, explore=0.3, dropout=0.2)
 CROWDED = dict(capacity_factor=0.9, overflow="reroute", priority="score", min_share=0.2)
+DEEPSEEK = dict(score="sigmoid", scale=2.5, bias_rate=0.01, expert_groups=2, top_groups=1)
 CASES = {
     "moe": Case(moe, tokens),
     "everything": Case(lambda: moe(**RANDOM, **CROWDED, balance={"cv2": 1, "cv": 2}), tokens),
     "mlp": Case(lambda: multimodal(gate="mlp", noisy=True, balance="entropy"), modalities),
+    "deepseek": Case(
+        lambda: multimodal(
+            gate="softmax", **DEEPSEEK, **RANDOM, **CROWDED, shared_experts=2, shared_gate=True
+        ),
+        modalities,
+    ),
     "attention": Case(lambda: multimodal(gate="attention", balance="switch"), modalities),
     "kmeans": Case(lambda: multimodal(gate="kmeans"), modalities),
     "joint": Case(

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fusemoe_kernels as fk
-from tests.nn.cases import WIDTH, FixedGate, moe, multimodal, small_model, stays
+from tests.nn.cases import WIDTH, FixedGate, moe, multimodal, own_experts, small_model, stays
 
 X = torch.zeros(2, 3, WIDTH)
 
@@ -53,6 +53,36 @@ MISTAKES = {
     r"inputs\['age'\] and inputs\['vitals'\] .* batch size, got 1 and 5": lambda: small_model()(
         stays() | {"age": stays(1)["age"]}
     ),
+    "with a bias_rate needs the dot-product gate": lambda: moe(score="sigmoid", bias_rate=0.1),
+    "bias_rate must be finite": lambda: moe(bias_rate=-1),
+    "expert_groups must divide the 4 experts": lambda: moe(expert_groups=3),
+    "scale=2 cannot change the module": lambda: moe(gate=FixedGate(4, 2), scale=2),
+    "same score, got sigmoid and softmax": lambda: multimodal(
+        gate={
+            name: fk.nn.Gate(WIDTH, 4, score="sigmoid" if name == "b" else "softmax")
+            for name in "abc"
+        }
+    ),
+    "takes its groups from num_experts": lambda: fk.nn.HierarchicalMoE(
+        WIDTH, 7, (2, 2), top_groups=1
+    ),
+    "DenseFusion .* no score": lambda: fk.nn.DenseFusion(
+        ["a", "b"], 3, 7, gate=fk.nn.Gate(6, 2, scale=2)
+    ),
+    "shared_gate=True needs shared experts": lambda: moe(shared_gate=True),
+    "cannot copy the experts of ExpertList": lambda: moe(experts=own_experts(), shared_experts=1),
+    "shared_experts must be an int, got bool": lambda: moe(shared_experts=True),
+    "shared_experts and experts must have the same output shape": lambda: moe(
+        shared_experts=torch.nn.Linear(WIDTH, 1)
+    )(X),
+    "depth must be at least 1": lambda: fk.nn.MLPGate(WIDTH, 4, depth=0),
+    r"tokens of shape \(3, 6\) need experts of your own": lambda: fk.nn.MoE((3, WIDTH), 7, 4),
+    r"x must have shape \[..., 6, 3\], got \[2, 3, 6\]": lambda: fk.nn.MoE(
+        (WIDTH, 3), 0, 4, experts=own_experts()
+    )(X),
+    "expert 1 and expert 0 must have the same output shape": lambda: fk.nn.MoE(
+        WIDTH, 0, 2, experts=fk.nn.ExpertList([torch.nn.Identity(), torch.nn.Linear(WIDTH, 1)])
+    )(X),
     "x must be finite": lambda: fk.nn.Gate(WIDTH, 4).init_from_data(X / 0),
 }
 

@@ -28,6 +28,25 @@ def test_mlp_gate():
     assert_close(gate(x).logits, F.gelu(x @ gate.w1.T + gate.b1) @ gate.w2.T / 2)
 
 
+def test_a_deep_mlp_gate_has_that_many_hidden_layers_for_each_router():
+    gate, x = fk.nn.MLPGate(WIDTH, 4, hidden=9, depth=3, routers=2), torch.randn(2, 5, WIDTH)
+    torch.nn.init.normal_(gate.b_middle)
+    hidden = F.gelu(F.linear(x[1], gate.w1[1], gate.b1[1]))
+    for layer in range(2):
+        hidden = F.gelu(F.linear(hidden, gate.w_middle[1, layer], gate.b_middle[1, layer]))
+    assert_close(gate(x).logits[1], hidden @ gate.w2[1].T)
+
+
+def test_a_subclass_needs_only_its_logits():
+    class Leading(fk.nn.TopKGate):
+        def compute_logits(self, x):
+            return x[..., :4]
+
+    x, mask = tokens()
+    found = Leading(WIDTH, 4, temperature=2, score="sigmoid", bias_rate=0.1)(x, mask)
+    assert_close(found, fk.topk_select(x[..., :4] / 2, 2, token_mask=mask, score="sigmoid"))
+
+
 def test_attention_gate_averages_its_heads():
     gate, x = fk.nn.AttentionGate(WIDTH, 4, num_heads=3, head_dim=5), torch.randn(7, WIDTH)
     queries = (x @ gate.query_weight.T + gate.query_bias).view(7, 3, 5).transpose(0, 1)

@@ -19,6 +19,7 @@ from tests.nn.cases import (
     own_experts,
     run_expert,
     tokens,
+    total,
 )
 
 # As logits: all prefer expert 0, then 1, 2 and 3, and later tokens are surer of it.
@@ -134,6 +135,60 @@ def test_own_experts(capacity_factor):
     weights, _, plan, *_ = layer.decide(x, mask)
     expected = mixture(lambda e, t: layer.experts[e](t), x[0].nan_to_num(), weights, plan.indices)
     assert_close(layer(x, mask)[0][0], expected)
+
+
+@pytest.mark.parametrize("own_gate", [False, True])
+@pytest.mark.parametrize("capacity_factor", [None, 0.7])
+def test_images_as_tokens(capacity_factor, own_gate):
+    class ColourGate(torch.nn.Module):
+        def forward(self, images, token_mask):
+            return fk.topk_select(images.mean((2, 3)), 2, token_mask=token_mask)
+
+    *experts, shared = (torch.nn.Conv2d(3, 2, 3) for _ in range(4))
+    layer = fk.nn.MoE(
+        (3, 5, 4),
+        0,
+        3,
+        gate=ColourGate() if own_gate else "laplace",
+        experts=fk.nn.ExpertList(experts),
+        shared_experts=shared,
+        capacity_factor=capacity_factor,
+    )
+    images, mask = torch.randn(2, 4, 3, 5, 4, requires_grad=True), torch.rand(2, 4) < 0.7
+    padded = images.masked_fill(~mask[..., None, None, None], torch.nan)
+    found, _ = layer(padded, mask)
+    served = layer.decide(padded, mask).plan.indices[mask.flatten()]
+    weights = layer.gate(images[mask] if own_gate else images[mask].flatten(1), None).weights
+    each = torch.stack([expert(images[mask]) for expert in experts], 1)  # [T, E, 2, 3, 2]
+    chosen = each[torch.arange(len(each))[:, None], served]
+    expected = torch.einsum("tk,tk...->t...", weights * (served >= 0), chosen) + shared(
+        images[mask]
+    )
+    assert_close(found[mask], expected)
+    assert not found[~mask].any()
+    leaves = [images, *layer.parameters()]
+    assert_close(*(torch.autograd.grad(total(y), leaves) for y in (found[mask], expected)))
+    assert layer(images[0, 0])[0].shape == (2, 3, 2)
+    assert layer(images[:0])[0].shape == (0, 4, 2, 3, 2)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_shared_experts_serve_every_real_token_even_a_dropped_one(gated):
+    layer, (x, mask) = moe(shared_experts=2, shared_gate=gated, capacity_factor=0), tokens()
+    shared = layer.shared_experts
+    assert shared.w1.shape == (1, 14, WIDTH)
+    expected = run_expert(shared, 0, x[mask])
+    expected = expected * (x[mask] @ shared.gate_weight.T).sigmoid() if gated else expected
+    for y, _ in (layer(x, mask), layer(x, routing=layer.decide(x, mask))):
+        assert_close(y[mask], expected)
+        assert not y[~mask].any()
+
+
+def test_shared_experts_are_like_those_of_a_given_pool():
+    options = dict(out_features=3, activation="swiglu", dropout=0.1, bias=False, dtype=torch.half)
+    layer = moe(experts=fk.nn.Experts(WIDTH, 5, 4, **options), shared_experts=2)
+    assert repr(layer.shared_experts) == repr(fk.nn.SharedExperts(WIDTH, 10, **options))
+    assert layer.shared_experts.w1.dtype == torch.half
 
 
 @pytest.mark.parametrize("activation", ["gelu", "swiglu"])

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 import fusemoe_kernels as fk
 from tests.nn.cases import CASES, CHANNELS, WIDTH, moe, own_experts, small_model, stays, total
-from tests.nn.test_kmeans import moved_by
 from tests.nn.test_names import without_names
+from tests.nn.test_running_buffers import moved_by
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fusemoe_kernels.compat.experts import Blueprint, call_each
 from fusemoe_kernels.compat.state import State, separate_slices, unstack_experts
 from fusemoe_kernels.nn.modes import is_stock
-from fusemoe_kernels.nn.moe.observation import Observation, observers, report
+from fusemoe_kernels.nn.moe.observation import dropless_observation, observers, report
 from fusemoe_kernels.ops.experts.functions import expert_ffn
 from fusemoe_kernels.ops.gate.functions import topk_gate, topk_select
 from fusemoe_kernels.ops.routing.functions import combine, route
@@ -148,10 +148,10 @@ class SeparatedRouterMoELayer(nn.Module):
         gates = _probabilities(x.flatten(1, 2), routers)
         # A second softmax, over probabilities: the tutorial's checkpoints were trained with it.
         weights, indices, _ = topk_select(gates.flatten(0, 1), self.top_k, normalize="topk")
+        tokens, experts = x.flatten(0, 2), list(self.experts)
         if observers:
             shapes = dict.fromkeys(modal_encoded_dict, x.shape[1:3])
-            report(self, Observation(shapes, indices, indices, weights, self.num_experts))
-        tokens, experts = x.flatten(0, 2), list(self.experts)
+            report(self, dropless_observation(shapes, indices, weights, tokens, experts))
         plan = route(indices, self.num_experts)
         if (layers := self._blueprint.read(experts)) is None:
             mixed = combine(call_each(experts, tokens, plan), weights, plan)

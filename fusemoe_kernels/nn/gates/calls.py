@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fusemoe_kernels.nn.checks import named_modules
+from fusemoe_kernels.nn.gates.choices import ChoiceRule
 from fusemoe_kernels.nn.gates.top_k import Noise, TopKGate
 from fusemoe_kernels.ops.gate.gating import Gating
-from fusemoe_kernels.runtime.checks import (
-    check_same,
-)
+from fusemoe_kernels.runtime.checks import check_same
 
 
 class GateDict(nn.Module):
@@ -21,10 +20,22 @@ class GateDict(nn.Module):
         super().__init__()
         self.gates = named_modules("gate", gates)
         self.routers = len(gates)
-        self.normalize = getattr(next(iter(gates.values())), "normalize", None)
+        first = rule_of(next(iter(gates.values())))
         for name, gate in gates.items():
-            own = getattr(gate, "normalize", None)
-            check_same("normalize", f"gate[{name!r}]", own, "the first gate", self.normalize)
+            own = rule_of(gate)
+            for option in ("normalize", "score", "scale", "expert_groups", "top_groups"):
+                found, expected = getattr(own, option), getattr(first, option)
+                check_same(option, f"gate[{name!r}]", found, "the first gate", expected)
+
+    @property
+    def rule(self) -> ChoiceRule:
+        rules = [rule_of(gate) for gate in self.gates.values()]
+        biases = [rule.selection_bias for rule in rules]
+        given = [bias for bias in biases if bias is not None]
+        if len(given) == 0:
+            return rules[0]
+        rows = [torch.zeros_like(given[0]) if bias is None else bias for bias in biases]
+        return rules[0]._replace(selection_bias=torch.stack(rows))
 
     @property
     def noisy(self) -> bool:
@@ -46,6 +57,13 @@ class GateDict(nn.Module):
         if len(noises) < len(results):
             raise ValueError("the gates of one layer must all be noisy, or none of them")
         return gating, Noise(*[torch.stack([noise[i] for noise in noises]) for i in range(2)])
+
+
+def rule_of(gate: nn.Module) -> ChoiceRule:
+    """A user's gate is taken to weigh by a softmax, over all experts if its `normalize` says so."""
+    if isinstance(rule := getattr(gate, "rule", None), ChoiceRule):  # through a wrapper too
+        return rule
+    return ChoiceRule(normalize=getattr(gate, "normalize", None))
 
 
 def call_gate(gate: nn.Module, x: Tensor, token_mask: Tensor | None) -> tuple[Gating, Noise | None]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fusemoe_kernels.nn.dropout import Dropout
 from fusemoe_kernels.nn.modes import is_stock
 from fusemoe_kernels.nn.moe.multimodal import MultimodalMoE
-from fusemoe_kernels.nn.moe.routed import Routing
+from fusemoe_kernels.nn.moe.planning import Routing
 from fusemoe_kernels.nn.tensors import regroup
 from fusemoe_kernels.nn.weights import Device, dtype_of, init_linear, new_parameter
 from fusemoe_kernels.ops.tokens.functions import mix_tokens

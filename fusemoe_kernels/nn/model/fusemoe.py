@@ -22,7 +22,7 @@ from fusemoe_kernels.nn.modes import is_stock
 from fusemoe_kernels.nn.moe.balance import Balance
 from fusemoe_kernels.nn.moe.multimodal import MultimodalMoE
 from fusemoe_kernels.nn.moe.parts import GateArgument
-from fusemoe_kernels.nn.moe.routed import Routing
+from fusemoe_kernels.nn.moe.planning import Routing
 from fusemoe_kernels.nn.names import KEY, SavesNames
 from fusemoe_kernels.nn.weights import Device, dtype_of
 from fusemoe_kernels.ops.tokens.functions import pool_tokens
@@ -91,9 +91,16 @@ class FuseMoE(SavesNames):
         gate: GateArgument = "laplace",
         temperature: float = 1.0,
         normalize: str | None = None,
+        score: str = "softmax",
+        scale: float = 1.0,
+        bias_rate: float | None = None,
+        expert_groups: int = 1,
+        top_groups: int | None = None,
         noisy: bool = False,
         explore: float = 0.0,
         experts: nn.Module | None = None,
+        shared_experts: int | nn.Module = 0,
+        shared_gate: bool = False,
         activation: str = "gelu",
         bias: bool = True,
         capacity_factor: float | None = None,
@@ -164,9 +171,16 @@ class FuseMoE(SavesNames):
                 gate=gate,
                 temperature=temperature,
                 normalize=normalize,
+                score=score,
+                scale=scale,
+                bias_rate=bias_rate,
+                expert_groups=expert_groups,
+                top_groups=top_groups,
                 noisy=noisy,
                 explore=explore,
                 experts=experts,
+                shared_experts=shared_experts,
+                shared_gate=shared_gate,
                 activation=activation,
                 dropout=dropout if experts is None else 0.0,
                 bias=bias,

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from fusemoe_kernels.nn.gates.calls import rule_of
+from fusemoe_kernels.nn.gates.choices import log_scores
 from fusemoe_kernels.nn.gates.top_k import Noise
 from fusemoe_kernels.ops.gate.functions import balance_loss
 from fusemoe_kernels.ops.gate.gating import LOSSES, Gating
@@ -29,6 +31,7 @@ def balance_terms(balance: Balance, *, compares_modalities: bool) -> dict[str, f
 
 
 def auxiliary_loss(
+    gate: nn.Module,
     gating: Gating,
     noise: Noise | None,
     terms: Mapping[str, float],
@@ -37,7 +40,8 @@ def auxiliary_loss(
     modalities: int = 1,
 ) -> Tensor:
     """The weighted sum of `terms`. Tokens come in equal runs, for each router or modality."""
-    values, scale = (None, None) if noise is None else noise
+    # The smooth estimate of the load knows of no bias or groups. With those, the load is counted.
+    values, scale = noise if noise is not None and rule_of(gate).follows_logits else (None, None)
     total = None
     for kind, weight in terms.items():
         if kind == "cv2":
@@ -45,7 +49,8 @@ def auxiliary_loss(
                 gating, kind, groups=routers, coef=coef * weight, noise=values, noise_scale=scale
             )
         else:
+            scored = gating._replace(logits=log_scores(gating.logits, rule_of(gate)))
             groups = modalities if kind == "entropy" else routers
-            loss = balance_loss(gating, kind, groups=groups, coef=coef * weight)
+            loss = balance_loss(scored, kind, groups=groups, coef=coef * weight)
         total = loss if total is None else total + loss
     return gating.logits.new_zeros(()) if total is None else total

@@ -1,25 +1,29 @@
 """Pools of experts. Each is called as `(x [T, D], weights [T, k], plan) -> [T, out]`."""
 
+import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.checks import check_features, refuse_per_sample_gradients
+from fusemoe_kernels.nn.checks import check_features, check_token_mask, refuse_per_sample_gradients
 from fusemoe_kernels.nn.dropout import dropout
 from fusemoe_kernels.nn.tensors import zero_masked
 from fusemoe_kernels.nn.weights import Device, init_linear, new_parameter
 from fusemoe_kernels.ops.experts.functions import ACTIVATIONS, expert_ffn, grouped_linear
 from fusemoe_kernels.ops.experts.reference import activate
-from fusemoe_kernels.ops.routing.functions import combine, dispatch
+from fusemoe_kernels.ops.routing.functions import combine, dispatch, route
 from fusemoe_kernels.ops.routing.plan import RoutingPlan, check_plan, check_tokens
 from fusemoe_kernels.ops.routing.trust import check_contents, check_padded
+from fusemoe_kernels.runtime.autograd import sum_dtype
 from fusemoe_kernels.runtime.checks import (
     check_choice,
     check_int,
     check_number,
     check_same,
+    check_tensor,
     python_arguments,
 )
 from fusemoe_kernels.runtime.plain import members
@@ -62,11 +66,20 @@ class _Perceptrons(nn.Module):
         self.b1 = new_parameter(*first, device=device, dtype=dtype) if bias else None
         self.w2 = new_parameter(*second, hidden, device=device, dtype=dtype)
         self.b2 = new_parameter(*second, device=device, dtype=dtype) if bias else None
-        self.reset_parameters()
+        _Perceptrons.reset_parameters(self)
 
     def reset_parameters(self) -> None:
+        """Draw the weights anew, as `torch.nn.Linear` does."""
         init_linear(self.w1, self.b1)
         init_linear(self.w2, self.b2)
+
+    def _feed_forward(self, x: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
+        refuse_per_sample_gradients(self)
+        w1, b1, w2, b2 = members(self, "w1", "b1", "w2", "b2")
+        dropout_p = self.dropout if self.training else 0.0
+        return expert_ffn(
+            x, weights, plan, w1, b1, w2, b2, activation=self.activation, dropout_p=dropout_p
+        )
 
     def extra_repr(self) -> str:
         return (
@@ -79,24 +92,101 @@ class _Perceptrons(nn.Module):
 class Experts(_Perceptrons):
     """Two-layer perceptrons, stored stacked and run as one `fk.expert_ffn`.
 
-    `w1` is [E, hidden, width], with twice the rows for "swiglu", and `w2` [E, out, hidden].
+    The parameters are `w1` `[E, hidden, width]`, `b1`, `w2` `[E, out_features, hidden]` and `b2`.
+    With "swiglu", `w1` and `b1` have `2 * hidden` rows, the gate's half first.
+
+    Args:
+        width: The size of a token.
+        hidden: The size of each expert's hidden layer.
+        num_experts: The number of experts, E.
+        out_features: The size of the output. None means `width`.
+        activation: "gelu", "gelu_tanh", "relu", "silu" or "swiglu".
+        dropout: In training, the probability of dropping a hidden unit.
+        bias: Whether both layers have biases.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype.
     """
 
     def forward(self, x: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
-        refuse_per_sample_gradients(self)
-        w1, b1, w2, b2 = members(self, "w1", "b1", "w2", "b2")
-        dropout_p = self.dropout if self.training else 0.0
-        return expert_ffn(
-            x, weights, plan, w1, b1, w2, b2, activation=self.activation, dropout_p=dropout_p
-        )
+        """Mix the experts' outputs for each token.
+
+        Args:
+            x: The tokens, `[T, width]`.
+            weights: The weight of each choice, `[T, k]`.
+            plan: Where the choices go, from `fk.route`.
+
+        Returns:
+            The weighted sums, `[T, out_features]`.
+        """
+        return self._feed_forward(x, weights, plan)
+
+
+class SharedExperts(_Perceptrons):
+    """The experts that every token uses, beside those that it is routed to.
+
+    The sum of n perceptrons is one with n times the hidden units, so the parameters are those of
+    `Experts` with one expert. Expert parallelism leaves a copy of them on every rank.
+
+    Args:
+        width: The size of a token.
+        hidden: The hidden units of all shared experts together.
+        gated: Multiply the output by `sigmoid(x @ gate_weight.T)`, as Qwen2-MoE does. `gate_weight`
+            is `[1, width]`.
+        **options: The keywords of `Experts`.
+    """
+
+    @python_arguments
+    def __init__(self, width: int, hidden: int, *, gated: bool = False, **options: Any) -> None:
+        super().__init__(width, hidden, 1, **options)
+        self.gate_weight = None
+        if gated:
+            self.gate_weight = new_parameter(1, width, device=self.w1.device, dtype=self.w1.dtype)
+            init_linear(self.gate_weight)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.gate_weight is not None:
+            init_linear(self.gate_weight)
+
+    def forward(self, x: Tensor, token_mask: Tensor | None = None) -> Tensor:
+        """Run the perceptron on every real token.
+
+        Args:
+            x: The tokens, `[T, width]`.
+            token_mask: Non-zero for real tokens, `[T]`. The others give 0.
+
+        Returns:
+            `[T, out_features]`.
+        """
+        check_tensor("x", x, "T, width")
+        check_features("x", x, self.width)
+        check_token_mask("token_mask", token_mask, "x", x)
+        # Each real token asks for expert 0, and a masked one for -1.
+        if token_mask is None:
+            indices = x.new_zeros((x.shape[0], 1), dtype=torch.long)
+        else:
+            indices = torch.where(token_mask.bool()[:, None], 0, -1)
+        if self.gate_weight is None:
+            weights = x.new_ones((x.shape[0], 1), dtype=sum_dtype(x))
+        else:
+            logits = F.linear(zero_masked(x, token_mask), self.gate_weight)
+            weights = logits.to(sum_dtype(logits)).sigmoid()
+        return self._feed_forward(x, weights, route(indices, 1))
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, gated={self.gate_weight is not None}"
 
 
 class SharedLayerExperts(_Perceptrons):
-    """`Experts` with one first layer `w1` [hidden, width] for all, computed once for each token."""
+    """Experts with one first layer `w1` `[hidden, width]` for all, computed once for each token.
+
+    Only the second layer belongs to an expert. The arguments are those of `Experts`.
+    """
 
     shares_first_layer = True
 
     def forward(self, x: Tensor, weights: Tensor, plan: RoutingPlan) -> Tensor:
+        """Mix the experts' outputs for each token, as `Experts` does."""
         refuse_per_sample_gradients(self)
         check_tokens("x", x, plan)
         check_features("x", x, self.width)
@@ -107,10 +197,15 @@ class SharedLayerExperts(_Perceptrons):
 
 
 class ExpertList(nn.ModuleList):
-    """Any modules as experts. Each maps its rows [n, width] to [n, out], and n may be 0.
+    """Any modules as experts, on tokens of any shape.
 
-    In a layer with a capacity each gets exactly `capacity` rows, the unused ones 0, and nothing
-    waits for the device. Without one, the counts are read back to the host on every call.
+    Each module maps its tokens `[n, ...]` to outputs `[n, ...]`, of one shape for all experts. In a
+    layer with a capacity, n is that capacity, the unused tokens are 0, and nothing waits for the
+    device. Without one, the counts are read back to the host on every call, and n may be 0 or 1.
+    Batch normalisation would count those zeros, and needs more tokens: prefer `GroupNorm`.
+
+    Args:
+        modules: One for each expert.
     """
 
     takes_capacity = True
@@ -126,18 +221,42 @@ class ExpertList(nn.ModuleList):
     def forward(
         self, x: Tensor, weights: Tensor, plan: RoutingPlan, capacity: int | None = None
     ) -> Tensor:
-        """`capacity` says that the plan is padded to it."""
+        """Call each module on its own tokens, and mix their outputs.
+
+        Args:
+            x: The tokens, `[T, ...]`.
+            weights: The weight of each choice, `[T, k]`.
+            plan: Where the choices go, from `fk.route`.
+            capacity: The capacity that `plan` is padded to, or None for a packed plan.
+
+        Returns:
+            The weighted sums, `[T, ...]`.
+        """
         refuse_per_sample_gradients(self)
         check_plan(plan)
         check_contents(plan)
         check_same("number of experts", "plan", plan.counts.shape[0], "the list", len(self))
-        rows = dispatch(x, plan)
+        check_tensor("x", x, "T, D, ...")
+        rows = dispatch(x.flatten(1), plan).view(plan.num_rows, *x.shape[1:])
         if capacity is not None:
             check_padded(plan, capacity)
-            shares = rows.view(len(self), capacity, x.shape[1]).unbind()
-            y = torch.cat([expert(own) for expert, own in zip(self, shares, strict=True)])
-            return combine(y, weights, plan)
-        sizes = torch.cat([plan.offsets.diff(), plan.num_rows - plan.offsets[-1:]]).tolist()
-        *owned, _ = rows.split(sizes)
-        y = torch.cat([expert(own) for expert, own in zip(self, owned, strict=True)])
-        return combine(F.pad(y, (0, 0, 0, sizes[-1])), weights, plan)
+            shares, unused = rows.view(len(self), capacity, *x.shape[1:]).unbind(), 0
+        else:
+            *sizes, unused = torch.cat(
+                [plan.offsets.diff(), plan.num_rows - plan.offsets[-1:]]
+            ).tolist()
+            shares = rows.split([*sizes, unused])[:-1]
+        outputs = [expert(own) for expert, own in zip(self, shares, strict=True)]
+        shape = outputs[0].shape[1:]
+        for e, output in enumerate(outputs):
+            check_same("output shape", f"expert {e}", output.shape[1:], "expert 0", shape)
+        y = torch.cat(outputs)
+        y = y.reshape(y.shape[0], math.prod(shape))
+        mixed = combine(F.pad(y, (0, 0, 0, unused)) if unused else y, weights, plan)
+        return mixed.view(x.shape[0], *shape)
+
+
+def run_one_expert(pool: nn.Module, num_experts: int, expert: int, x: Tensor) -> Tensor:
+    """That expert's outputs for all of these tokens, from any kind of pool."""
+    indices = torch.full((x.shape[0], 1), expert, device=x.device)
+    return pool(x, torch.ones_like(indices, dtype=sum_dtype(x)), route(indices, num_experts))

@@ -1,5 +1,6 @@
 """Dense fusion: one expert for each modality."""
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,9 +16,10 @@ from fusemoe_kernels.nn.checks import (
     distinct_names,
     refuse_per_sample_gradients,
 )
-from fusemoe_kernels.nn.gates.calls import call_gate
-from fusemoe_kernels.nn.gates.kmeans import GatedLayer
+from fusemoe_kernels.nn.gates.calls import call_gate, rule_of
+from fusemoe_kernels.nn.gates.running import GatedLayer
 from fusemoe_kernels.nn.moe.balance import Balance, auxiliary_loss, balance_terms
+from fusemoe_kernels.nn.moe.experts import run_one_expert
 from fusemoe_kernels.nn.moe.observation import Observation, observers, report
 from fusemoe_kernels.nn.moe.parts import build_experts, build_gate
 from fusemoe_kernels.nn.names import SavesNames
@@ -32,7 +34,12 @@ class DenseFusion(GatedLayer, SavesNames):
     """Fuses modalities into one vector: each has its own expert, and all are mixed.
 
     The gate reads the concatenated features. Its weights are a softmax over the modalities that
-    are present. The options are those of `MoE`.
+    are present. There is no capacity. The keywords are those of `MoE`.
+
+    Args:
+        modalities: Their names. The experts are stacked in this order.
+        width: The size of each modality's features.
+        hidden: The size of each expert's hidden layer.
     """
 
     @python_arguments
@@ -73,6 +80,12 @@ class DenseFusion(GatedLayer, SavesNames):
             noisy=noisy,
             **placement,
         )
+        rule = rule_of(self.gate)
+        if rule.score != "softmax" or rule.scale != 1 or not rule.follows_logits:
+            raise ValueError(
+                "DenseFusion mixes all present modalities by a softmax, so its gate can have no "
+                f"score, scale, bias_rate or top_groups; got {self.gate}"
+            )
         self.experts = build_experts(
             experts,
             width,
@@ -92,9 +105,16 @@ class DenseFusion(GatedLayer, SavesNames):
     def forward(
         self, inputs: Mapping[str, Tensor], present: Mapping[str, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """({name: [..., width]}, {name: [...]}) -> (output [..., out], aux_loss).
+        """Mix the modalities of each sample.
 
-        A name left out of `inputs` is missing throughout. With no modality the output is 0.
+        Args:
+            inputs: `{name: [..., width]}`, all of one shape. A name left out is missing throughout.
+            present: `{name: [...]}`, non-zero where a sample has the modality. A name left out is
+                present throughout.
+
+        Returns:
+            The output `[..., out_features]`, which is 0 where no modality is present, and the
+                auxiliary loss.
         """
         refuse_per_sample_gradients(self)
         x, kept = self._stack(inputs, {} if present is None else present)
@@ -114,9 +134,13 @@ class DenseFusion(GatedLayer, SavesNames):
         mixed = Gating(
             weights.gather(1, gating.indices.clamp_min(0)), gating.indices, gating.logits
         )
-        aux_loss = auxiliary_loss(mixed, None, self.balance, self.balance_coef)
+        aux_loss = auxiliary_loss(self.gate, mixed, None, self.balance, self.balance_coef)
         if observers:
-            report(self, Observation({"": shape}, indices, indices, weights, count))
+            run_expert = functools.partial(run_one_expert, self.experts, count)
+            # Each token's first present modality stands for it, when the experts are compared.
+            samples = x[kept.byte().argmax(0), torch.arange(x.shape[1], device=x.device)]
+            seen = Observation({"": shape}, indices, indices, weights, count, samples, run_expert)
+            report(self, seen)
 
         # Each modality's features are tokens with one choice. The padded plan fits any pool.
         padded = getattr(self.experts, "takes_capacity", False)

@@ -5,11 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusemoe_kernels.nn.checks import check_features, check_token_mask
-from fusemoe_kernels.nn.gates.calls import call_gate
+from fusemoe_kernels.nn.checks import check_features, check_shaped_tokens, check_token_mask
+from fusemoe_kernels.nn.gates.calls import call_gate, rule_of
+from fusemoe_kernels.nn.gates.choices import ChoiceRule, log_scores
 from fusemoe_kernels.nn.moe.balance import auxiliary_loss
 from fusemoe_kernels.nn.moe.parts import build_gate
-from fusemoe_kernels.nn.moe.routed import RoutedLayer, Routing
+from fusemoe_kernels.nn.moe.planning import Choice, Routing, check_routing, plan_choices
+from fusemoe_kernels.nn.moe.routed import RoutedLayer
+from fusemoe_kernels.nn.moe.segments import Tokens
 from fusemoe_kernels.nn.names import KEY
 from fusemoe_kernels.nn.tensors import regroup
 from fusemoe_kernels.ops.gate.gating import Gating
@@ -19,51 +22,127 @@ from fusemoe_kernels.runtime.checks import check_int, python_arguments
 class MoE(RoutedLayer):
     """Each token goes to its `top_k` of `num_experts` experts, and gets their weighted sum.
 
-    gate             "laplace", "laplace_l1", "gaussian", "softmax", "mlp", "attention", "kmeans",
-                     or a module called as `(x [T, width], token_mask) -> Gating`. `temperature`,
-                     `normalize`, `noisy` and `explore` go to a named gate.
-    experts          a module called as `(x, weights, plan) -> [T, out]`, or None for `Experts`,
-                     which takes `hidden`, `out_features`, `activation`, `dropout` and `bias`
-    capacity_factor  an expert takes at most this multiple of an even share; None has no limit
-    overflow         "drop" the other choices, or "reroute" them to the next-best experts
-    priority         who goes first at a full expert: by "position", or by the gate's "score"
-    min_share        in training, every expert gets at least this fraction of the tokens
-    balance          "cv2", "switch", "usage", "cv", a dict of their weights, or None
-    balance_coef     the factor on the auxiliary loss
+    The layer adds no residual connection. When rerouting, exploration or a minimum share moves a
+    choice, the token's weights are computed again for the experts that it ends with. The balance
+    loss sees the choices before any minimum share or capacity. All three apply to each call, and so
+    to each micro-batch.
+
+    Args:
+        width: The size of a token. With an `ExpertList` it may be a shape, such as `(3, 32, 32)`:
+            your own modules then get tokens of that shape, and a built-in gate gets them flat.
+        hidden: The size of each expert's hidden layer. Unused if you pass `experts`.
+        num_experts: The number of experts.
+        top_k: How many experts a token chooses. With `num_experts`, it uses all.
+        gate: A `kind` of `Gate` ("laplace", "laplace_l1", "gaussian", "softmax"), or "mlp",
+            "attention" or "kmeans". Or a module called as `(x [T, width], token_mask) -> Gating`.
+            One that does not weigh by a softmax should subclass `TopKGate`, so that moved choices
+            and the losses follow its rule.
+        temperature: For a gate given by name, as are the next eight. See `TopKGate`.
+        normalize: "topk" makes a token's weights sum to 1; "all" and "none" do not.
+        score: "softmax" or "sigmoid".
+        scale: A factor on the routed experts' weights.
+        bias_rate: The step of a selection bias that balances the load. Pass `balance=None` to rely
+            on it alone.
+        expert_groups: The number of groups of experts.
+        top_groups: The number of groups that a token may use. Only `min_share` overrides it.
+        noisy: In training, add noise of a learned scale to the logits.
+        explore: In training, the probability that a token's last choice is random.
+        experts: A module called as `(x [T, width], weights, plan) -> [T, out]` in place of
+            `Experts`. Several layers may share one. If it sets `takes_capacity = True`, a layer
+            with a capacity gives it a padded plan and the keyword `capacity`.
+        shared_experts: How many more experts like the routed ones every token uses, with weight 1.
+            Or a module from tokens `[T, width]` to `[T, out]`, such as `SharedExperts`.
+        shared_gate: Weigh the shared experts by a learned sigmoid of the token, as Qwen2-MoE does.
+        out_features: For the experts that the layer builds, as are the next three. See `Experts`.
+        activation: "gelu", "gelu_tanh", "relu", "silu" or "swiglu".
+        dropout: In training, the probability of dropping a hidden unit.
+        bias: Whether the experts' layers have biases.
+        capacity_factor: An expert takes at most `ceil(capacity_factor * tokens * top_k /
+            num_experts)` choices, in eval mode too. Masked tokens count in `tokens`, but take no
+            place. None sets no limit.
+        overflow: "drop" lets a choice without a place add nothing, and the token's other weights
+            stay. "reroute" gives it to the token's next-best expert that has room.
+        priority: Who goes first at a full expert: the earlier token ("position"), or the one with
+            the highest score ("score").
+        min_share: In training, each expert gets at least this fraction of the unmasked tokens, at
+            most `1 / num_experts`. The quota is rounded up, but not past `tokens // num_experts`.
+            The tokens that lose least give up their last choice for it.
+        balance: A `kind` of `fk.balance_loss` ("cv2", "switch", "usage", "cv"), a dict of their
+            weights, or None. Sigmoid scores enter it divided by their sum.
+        balance_coef: The factor on the auxiliary loss.
+        device: Where the parameters are made.
+        dtype: The parameters' dtype.
     """
 
     def forward(
         self, x: Tensor, token_mask: Tensor | None = None, *, routing: Routing | None = None
     ) -> tuple[Tensor, Tensor]:
-        """x [..., width] -> (output [..., out], aux_loss). A masked token gives 0."""
-        tokens, mask = self._flatten(x, token_mask)
-        y, aux_loss = self._mix(tokens, mask, {"": x.shape[:-1]}, (tokens.shape[0],), routing)
-        return y if x.ndim == 2 else y.reshape(*x.shape[:-1], y.shape[-1]), aux_loss
+        """Route the tokens, and mix their experts.
+
+        Args:
+            x: The tokens, `[..., width]`.
+            token_mask: Non-zero for real tokens, `[...]`. The others may hold NaN, and give 0.
+            routing: The result of `decide`, in place of the gate and the plan.
+
+        Returns:
+            The output `[..., out_features]`, and the auxiliary loss to add to yours: a float32
+                scalar, already multiplied by `balance_coef`.
+        """
+        tokens = self._flatten(x, token_mask)
+        if routing is None:
+            routing = plan_choices(self, self._choose(tokens), tokens)
+        else:
+            check_routing(routing, tokens)
+        y, axes = self._mix(tokens, routing), tokens.shapes[""]
+        return y if len(axes) == 1 else y.reshape((*axes, *y.shape[1:])), routing.aux_loss
 
     @torch.no_grad()
     def decide(self, x: Tensor, token_mask: Tensor | None = None) -> Routing:
-        """Run the gate and the plan alone. Calls given the result as `routing=` skip both."""
-        tokens, mask = self._flatten(x, token_mask)
-        return self._decide(tokens, mask, (tokens.shape[0],))
+        """Run the gate and the plan alone. This is for inference: the gate gets no gradient.
+
+        Args:
+            x: The tokens, `[..., width]`.
+            token_mask: Non-zero for real tokens, `[...]`.
+
+        Returns:
+            What later calls on inputs of the same shape take as `routing`, to run only the experts.
+        """
+        tokens = self._flatten(x, token_mask)
+        return plan_choices(self, self._choose(tokens), tokens)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         state.pop(prefix + KEY, None)  # one router and pool may be cut out of a MultimodalMoE
         super()._load_from_state_dict(state, prefix, *rest)
 
-    def _flatten(self, x: Tensor, token_mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        check_features("x", x, self.width)
-        check_token_mask("token_mask", token_mask, "x", x)
-        if x.ndim == 2:
-            return x, token_mask
-        return regroup(x, -1, self.width), None if token_mask is None else token_mask.flatten()
+    def _flatten(self, x: Tensor, token_mask: Tensor | None) -> Tokens:
+        shape = self.token_shape
+        if len(shape) == 1:
+            check_features("x", x, self.width)
+            check_token_mask("token_mask", token_mask, "x", x)
+        else:
+            check_shaped_tokens(x, token_mask, shape)
+        axes = x.shape[: -len(shape)]
+        if len(axes) != 1:
+            x = regroup(x, -1, *shape)
+            token_mask = None if token_mask is None else token_mask.flatten()
+        return Tokens(x, token_mask, {"": axes}, (x.shape[0],))
 
 
 class HierarchicalMoE(MoE):
     """Two levels: an outer gate picks groups, and each group's inner gate picks its experts.
 
-    `num_experts` is (groups, experts in each) and `top_k` (groups chosen, experts chosen in each).
-    `gate` is one name or a pair (outer, inner). A choice weighs the product of its two weights, and
-    the loss is the outer one plus the mean of the inner ones. Other options are those of `MoE`.
+    A choice weighs the product of its two weights, and the loss is the outer one plus the mean of
+    the inner ones. Rerouting and a minimum share go by the product of the two levels' unbiased
+    scores, and leave a token's total weight as it was. In a group that the token did not choose,
+    all experts then count as equally good.
+
+    Args:
+        width: The size of a token.
+        hidden: The size of each expert's hidden layer.
+        num_experts: The number of groups, and of the experts in each.
+        top_k: How many groups a token chooses, and how many experts in each.
+        **options: Those of `MoE`, less `expert_groups` and `top_groups`. `gate` is one name, or a
+            pair (outer, inner).
     """
 
     gate: nn.ModuleDict
@@ -83,10 +162,19 @@ class HierarchicalMoE(MoE):
         for level in range(2):
             check_int(f"num_experts[{level}]", num_experts[level], 1)
             check_int(f"top_k[{level}]", top_k[level], 1, num_experts[level])
+        if options.get("expert_groups", 1) != 1 or options.get("top_groups") is not None:
+            raise ValueError(
+                "HierarchicalMoE takes its groups from num_experts and top_k: "
+                "leave out expert_groups and top_groups"
+            )
         self.num_groups, self.group_size = num_experts
         self.outer_k, self.inner_k = top_k
         experts, choices = self.num_groups * self.group_size, self.outer_k * self.inner_k
         super().__init__(width, hidden, experts, choices, **options)
+
+    @property
+    def rule(self) -> ChoiceRule:
+        return ChoiceRule(keeps_total=True)  # the product of two levels has no one normaliser
 
     def _build_gate(self, gate: Any, **options: Any) -> nn.Module:
         if not isinstance(gate, str) and (not isinstance(gate, tuple | list) or len(gate) != 2):
@@ -94,20 +182,20 @@ class HierarchicalMoE(MoE):
         outer, inner = (gate, gate) if isinstance(gate, str) else gate
         groups = [str(group) for group in range(self.num_groups)]
         outer = build_gate(outer, self.width, self.num_groups, self.outer_k, None, **options)
+        options["scale"] = 1.0  # the outer weights carry it
         inner = build_gate(inner, self.width, self.group_size, self.inner_k, groups, **options)
         return nn.ModuleDict({"outer": outer, "inner": inner})
 
-    def _choose(
-        self, x: Tensor, mask: Tensor | None, sizes: tuple[int, ...]
-    ) -> tuple[Gating, Tensor | None, Tensor]:
-        outer, outer_noise = call_gate(self.gate["outer"], x, mask)
-        groups = torch.arange(self.num_groups, device=x.device)
+    def _choose(self, tokens: Tokens) -> Choice:
+        outer_gate, inner_gate = self.gate["outer"], self.gate["inner"]
+        x, terms, count = tokens.x.flatten(1), self.balance, self.num_groups
+        outer, outer_noise = call_gate(outer_gate, x, tokens.mask)
+        groups = torch.arange(count, device=x.device)
         members = (outer.indices == groups[:, None, None]).any(-1)  # [G, T]
-        every = x.expand(self.num_groups, *x.shape)
-        inner, inner_noise = call_gate(self.gate["inner"], every, members)
-        aux_loss = auxiliary_loss(outer, outer_noise, self.balance, self.balance_coef)
+        inner, inner_noise = call_gate(inner_gate, x.expand(count, *x.shape), members)
+        aux_loss = auxiliary_loss(outer_gate, outer, outer_noise, terms, self.balance_coef)
         aux_loss = aux_loss + auxiliary_loss(
-            inner, inner_noise, self.balance, self.balance_coef / self.num_groups, self.num_groups
+            inner_gate, inner, inner_noise, terms, self.balance_coef / count, count
         )
 
         chosen = outer.indices[..., None].expand(-1, -1, self.inner_k)  # [T, outer k, inner k]
@@ -116,13 +204,8 @@ class HierarchicalMoE(MoE):
         indices = chosen * self.group_size + inner.indices.transpose(0, 1).gather(1, places)
         indices = torch.where(chosen >= 0, indices, -1)
         # log P(group) + log P(expert | group); a group that was not chosen counts as uniform.
-        logits = outer.logits.log_softmax(-1)[..., None]
-        logits = logits + inner.logits.log_softmax(-1).transpose(0, 1)
-        return Gating(weights.flatten(1), indices.flatten(1), logits.flatten(1)), None, aux_loss
-
-    def _moved(self, gating: Gating, scores: Tensor, indices: Tensor) -> Gating:
-        # The product of two levels has no one normaliser, so a token keeps its total weight.
-        shares = scores.gather(-1, indices.clamp_min(0)).softmax(-1)
-        changed = (indices != gating.indices).any(-1, keepdim=True)
-        weights = shares * gating.weights.sum(-1, keepdim=True)
-        return Gating(torch.where(changed, weights, gating.weights), indices, gating.logits)
+        of_group = log_scores(outer.logits, rule_of(outer_gate)).log_softmax(-1)
+        within = log_scores(inner.logits, rule_of(inner_gate)).log_softmax(-1)
+        logits = of_group[..., None] + within.transpose(0, 1)
+        gating = Gating(weights.flatten(1), indices.flatten(1), logits.flatten(1))
+        return Choice(gating, None, aux_loss)

@@ -1,4 +1,4 @@
-"""A layer's `gate` and `experts` arguments, turned into modules that fit it."""
+"""A layer's `gate`, `experts` and `shared_experts` arguments, turned into modules that fit it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,15 +8,14 @@ from torch import nn
 from fusemoe_kernels.nn.gates.calls import GateDict
 from fusemoe_kernels.nn.gates.kmeans import KMeansGate
 from fusemoe_kernels.nn.gates.projected import AttentionGate, MLPGate
-from fusemoe_kernels.nn.gates.top_k import Gate, TopKGate
-from fusemoe_kernels.nn.moe.experts import Experts
+from fusemoe_kernels.nn.gates.top_k import GATE_DEFAULTS, Gate, TopKGate
+from fusemoe_kernels.nn.moe.experts import Experts, SharedExperts, SharedLayerExperts
 from fusemoe_kernels.ops.gate.gating import GATES
-from fusemoe_kernels.runtime.checks import check_choice, check_same
+from fusemoe_kernels.runtime.checks import check_choice, check_int, check_same
 
 GateArgument = str | nn.Module | Mapping[str, nn.Module]
 
 _OTHER_GATES = {"mlp": MLPGate, "attention": AttentionGate, "kmeans": KMeansGate}
-_GATE_DEFAULTS = {"temperature": 1.0, "normalize": None, "noisy": False, "explore": 0.0}
 _EXPERT_DEFAULTS = {"out_features": None, "activation": "gelu", "dropout": 0.0, "bias": True}
 
 
@@ -36,7 +35,7 @@ def build_gate(
             return _OTHER_GATES[gate](width, num_experts, top_k, routers=count, **options)
         return Gate(width, num_experts, top_k, kind=gate, routers=count, **options)
 
-    _refuse_options("gate", options, _GATE_DEFAULTS)
+    _refuse_options("gate", options, GATE_DEFAULTS)
     if routers is not None and isinstance(gate, Mapping | nn.ModuleDict):
         check_same("names", "gate", sorted(gate), "the routers", sorted(routers))
         sizes = (width, num_experts, top_k)
@@ -69,6 +68,34 @@ def build_experts(
     own = getattr(experts, "num_experts", num_experts)
     check_same("number of experts", "experts", own, "the layer's pools", num_experts)
     return experts
+
+
+def build_shared_experts(shared: int | nn.Module, gated: bool, pool: nn.Module) -> nn.Module | None:
+    """A number stands for that many experts like those of `pool`."""
+    if isinstance(shared, nn.Module):
+        _refuse_options("shared_experts", {"shared_gate": gated}, {"shared_gate": False})
+        return shared
+    check_int("shared_experts", shared, 0)
+    if shared == 0:
+        if gated:
+            raise ValueError("shared_gate=True needs shared experts, got shared_experts=0")
+        return None
+    if not isinstance(pool, Experts | SharedLayerExperts):
+        raise ValueError(
+            f"shared_experts={shared} cannot copy the experts of {type(pool).__name__}: "
+            "pass a module, such as fk.nn.SharedExperts(width, hidden)"
+        )
+    return SharedExperts(
+        pool.width,
+        shared * pool.hidden,
+        gated=gated,
+        out_features=pool.out_features,
+        activation=pool.activation,
+        dropout=pool.dropout,
+        bias=pool.b1 is not None,
+        device=pool.w1.device,
+        dtype=pool.w1.dtype,
+    )
 
 
 def _refuse_options(argument: str, options: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:

@@ -1,23 +1,39 @@
-"""What every mixture-of-experts layer does: gate, loss, plan, experts."""
+"""The base of the mixture-of-experts layers: their options and parts, and two of a call's steps.
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+A layer's `forward` flattens its input to `Tokens`, and takes three steps:
+
+1. `_choose` calls the gate and computes the balance loss, which gives a `Choice`.
+2. `planning.plan_choices` applies the minimum share and the capacity, which gives a `Routing`.
+3. `_mix` calls the experts.
+"""
+
+import functools
+import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fusemoe_kernels.nn.checks import refuse_per_sample_gradients
-from fusemoe_kernels.nn.gates.calls import call_gate
-from fusemoe_kernels.nn.gates.choices import move_choices, next_best, with_min_share
-from fusemoe_kernels.nn.gates.kmeans import GatedLayer
-from fusemoe_kernels.nn.moe import segments
+from fusemoe_kernels.nn.gates.calls import call_gate, rule_of
+from fusemoe_kernels.nn.gates.choices import ChoiceRule
+from fusemoe_kernels.nn.gates.running import GatedLayer
+from fusemoe_kernels.nn.gates.top_k import TopKGate
 from fusemoe_kernels.nn.moe.balance import Balance, auxiliary_loss, balance_terms
+from fusemoe_kernels.nn.moe.experts import SharedExperts, run_one_expert
 from fusemoe_kernels.nn.moe.observation import Observation, observers, report
-from fusemoe_kernels.nn.moe.parts import GateArgument, build_experts, build_gate
+from fusemoe_kernels.nn.moe.parts import (
+    GateArgument,
+    build_experts,
+    build_gate,
+    build_shared_experts,
+)
+from fusemoe_kernels.nn.moe.planning import Choice, Routing
+from fusemoe_kernels.nn.moe.segments import Tokens
+from fusemoe_kernels.nn.tensors import zero_masked
 from fusemoe_kernels.nn.weights import Device
 from fusemoe_kernels.ops.gate.gating import Gating
-from fusemoe_kernels.ops.routing.functions import route
-from fusemoe_kernels.ops.routing.plan import MAX_EXPERTS, RoutingPlan, expert_capacity
+from fusemoe_kernels.ops.routing.plan import MAX_EXPERTS
 from fusemoe_kernels.runtime.checks import (
     check_choice,
     check_int,
@@ -26,27 +42,10 @@ from fusemoe_kernels.runtime.checks import (
     python_arguments,
 )
 from fusemoe_kernels.runtime.plain import members
-from fusemoe_kernels.runtime.sizes import largest
-
-Shapes = Mapping[str, Sequence[int]]  # each modality's token axes
-
-
-class Routing(NamedTuple):
-    """A layer's decision for one input, which later inputs of the same shape may reuse."""
-
-    weights: Tensor  # [T, k], with the modalities' tokens end to end
-    asked: Tensor  # [T, k], the experts before the capacity; `plan.indices` has them after it
-    plan: RoutingPlan
-    aux_loss: Tensor
-    sizes: tuple[int, ...]  # each modality's number of tokens
-    padded_to: int | None  # the capacity, if the plan is padded to it
 
 
 class RoutedLayer(GatedLayer):
-    """The base of `MoE` and its relatives. It works on tokens [T, width], in one or more segments.
-
-    The options are described under `MoE`.
-    """
+    """The base of `MoE` and its relatives. The options are described under `MoE`."""
 
     # Subclasses with several modalities set these before they call __init__.
     modalities: tuple[str, ...] = ()
@@ -56,7 +55,7 @@ class RoutedLayer(GatedLayer):
     @python_arguments
     def __init__(
         self,
-        width: int,
+        width: int | tuple[int, ...],
         hidden: int,
         num_experts: int,
         top_k: int = 2,
@@ -64,9 +63,16 @@ class RoutedLayer(GatedLayer):
         gate: GateArgument = "laplace",
         temperature: float = 1.0,
         normalize: str | None = None,
+        score: str = "softmax",
+        scale: float = 1.0,
+        bias_rate: float | None = None,
+        expert_groups: int = 1,
+        top_groups: int | None = None,
         noisy: bool = False,
         explore: float = 0.0,
         experts: nn.Module | None = None,
+        shared_experts: int | nn.Module = 0,
+        shared_gate: bool = False,
         out_features: int | None = None,
         activation: str = "gelu",
         dropout: float = 0.0,
@@ -95,7 +101,13 @@ class RoutedLayer(GatedLayer):
                 f"capacity_factor={capacity_factor} leaves no room for min_share={min_share}: "
                 f"it must be at least {min_share * num_experts / top_k:g}"
             )
-        self.width, self.num_experts, self.top_k = width, num_experts, top_k
+        self.token_shape = _token_shape(width)
+        if len(self.token_shape) > 1 and experts is None:
+            raise ValueError(
+                f"tokens of shape {width} need experts of your own: pass "
+                "experts=fk.nn.ExpertList(modules)"
+            )
+        self.width, self.num_experts, self.top_k = math.prod(self.token_shape), num_experts, top_k
         self.capacity_factor, self.overflow, self.priority = capacity_factor, overflow, priority
         self.min_share, self.balance_coef = min_share, balance_coef
         shares_pool = len(self.modalities) > 0 and self.router != "disjoint"
@@ -104,6 +116,11 @@ class RoutedLayer(GatedLayer):
             gate,
             temperature=temperature,
             normalize=normalize,
+            score=score,
+            scale=scale,
+            bias_rate=bias_rate,
+            expert_groups=expert_groups,
+            top_groups=top_groups,
             noisy=noisy,
             explore=explore,
             device=device,
@@ -111,7 +128,7 @@ class RoutedLayer(GatedLayer):
         )
         self.experts = build_experts(
             experts,
-            width,
+            self.width,
             hidden,
             self.pools * num_experts,
             out_features=out_features,
@@ -121,10 +138,16 @@ class RoutedLayer(GatedLayer):
             device=device,
             dtype=dtype,
         )
+        self.shared_experts = build_shared_experts(shared_experts, shared_gate, self.experts)
         self._tie_gates_to_experts()
 
+    @property
+    def rule(self) -> ChoiceRule:
+        return rule_of(self.gate)
+
     def extra_repr(self) -> str:
-        shown = f"width={self.width}, num_experts={self.num_experts}, top_k={self.top_k}"
+        width = self.width if len(self.token_shape) == 1 else self.token_shape
+        shown = f"width={width}, num_experts={self.num_experts}, top_k={self.top_k}"
         if self.capacity_factor is not None:
             shown += f", capacity_factor={self.capacity_factor}"
             shown += f", overflow={self.overflow!r}, priority={self.priority!r}"
@@ -136,119 +159,60 @@ class RoutedLayer(GatedLayer):
         routers = None if self.router == "joint" else self.modalities
         return build_gate(gate, self.width, self.num_experts, self.top_k, routers, **options)
 
-    def _mix(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        shapes: Shapes,
-        sizes: tuple[int, ...],
-        routing: Routing | None,
-    ) -> tuple[Tensor, Tensor]:
-        """The experts' output [T, out] and the auxiliary loss."""
-        refuse_per_sample_gradients(self)
-        if routing is None:
-            routing = self._decide(x, mask, sizes)
-        elif not isinstance(routing, Routing):
-            raise TypeError(f"routing must come from decide(), got {type(routing).__name__}")
-        elif mask is not None:
-            raise ValueError("a routing already holds its mask: pass token_mask to decide()")
-        else:
-            check_same("numbers of tokens", "routing", routing.sizes, "the input", sizes)
-        weights, asked, plan, aux_loss, _, padded_to = routing
-        if observers:
-            experts = self.pools * self.num_experts
-            seen = (shapes, asked, plan.indices, weights, experts, self.pools, self.batch_dim)
-            report(self, Observation(*seen))
-        (pool,) = members(self, "experts")
-        if padded_to is None:
-            return pool(x, weights, plan), aux_loss
-        return pool(x, weights, plan, capacity=padded_to), aux_loss
-
-    def _decide(self, x: Tensor, mask: Tensor | None, sizes: tuple[int, ...]) -> Routing:
-        gating, noise, aux_loss = self._choose(x, mask, sizes)
-        adjusted = self.min_share > 0 or self.capacity_factor is not None
-        scores = gating.logits + noise if adjusted and noise is not None else gating.logits
-        if self.min_share > 0 and self.training:
-            pools = sizes if self.pools > 1 else (x.shape[0],)
-            stacked = segments.stack(gating.indices, pools, -1), segments.stack(scores, pools)
-            shared = segments.unstack(with_min_share(*stacked, self.min_share), pools)
-            gating = self._moved(gating, scores, shared)
-
-        asked = gating.indices
-        first = None  # each token's first expert in the stack of all pools
-        if self.pools > 1:
-            first = segments.owners(sizes, x.device) * self.num_experts
-            asked = _in_stack(asked, first)
-        if self.capacity_factor is None:
-            plan = route(asked, self.pools * self.num_experts)
-            return Routing(gating.weights, asked, plan, aux_loss, sizes, None)
-
-        reroutes = self.overflow == "reroute" and asked.shape[1] < self.num_experts
-        fallback = _in_stack(next_best(gating.indices, scores), first) if reroutes else None
-        priority = scores.detach().softmax(-1).amax(-1) if self.priority == "score" else None
-        plan, padded_to = self._plan_with_capacity(asked, priority, fallback, sizes)
-        if reroutes:
-            ended = torch.where(plan.indices >= 0, plan.indices % self.num_experts, gating.indices)
-            gating = self._moved(gating, scores, ended)
-        return Routing(gating.weights, asked, plan, aux_loss, sizes, padded_to)
-
-    def _choose(
-        self, x: Tensor, mask: Tensor | None, sizes: tuple[int, ...]
-    ) -> tuple[Gating, Tensor | None, Tensor]:
-        """The gating of x [T, width], its noise [T, E] or None, and the auxiliary loss."""
+    def _choose(self, tokens: Tokens) -> Choice:
         (gate,) = members(self, "gate")
-        gating, noise = call_gate(gate, x, mask)
-        self._check_gating(gating, x)
-        aux_loss = auxiliary_loss(gating, noise, self.balance, self.balance_coef)
-        return gating, None if noise is None else noise.values, aux_loss
+        x = tokens.x.flatten(1) if tokens.x.ndim > 2 and isinstance(gate, TopKGate) else tokens.x
+        gating, noise = call_gate(gate, x, tokens.mask)
+        self._check_gating(gating, x.shape[:1])
+        aux_loss = auxiliary_loss(gate, gating, noise, self.balance, self.balance_coef)
+        return Choice(gating, None if noise is None else noise.values, aux_loss)
 
-    def _check_gating(self, gating: Gating, x: Tensor) -> None:
-        tokens = x.shape[:-1]
-        expected = ((*tokens, self.top_k), (*tokens, self.num_experts))
+    def _mix(self, tokens: Tokens, routing: Routing) -> Tensor:
+        """The output of the routed and the shared experts, [T, out]."""
+        refuse_per_sample_gradients(self)
+        if observers:
+            report(self, self._observation(tokens, routing))
+        pool, shared = members(self, "experts", "shared_experts")
+        if routing.padded_to is None:
+            y = pool(tokens.x, routing.weights, routing.plan)
+        else:
+            y = pool(tokens.x, routing.weights, routing.plan, capacity=routing.padded_to)
+        if shared is None:
+            return y
+        mask = routing.token_mask
+        if isinstance(shared, SharedExperts):
+            common = shared(tokens.x, mask)
+        else:
+            common = zero_masked(shared(zero_masked(tokens.x, mask)), mask)
+        check_same("output shape", "shared_experts", common.shape, "experts", y.shape)
+        return y + common
+
+    def _observation(self, tokens: Tokens, routing: Routing) -> Observation:
+        experts = self.pools * self.num_experts
+        return Observation(
+            shapes=tokens.shapes,
+            asked=routing.asked,
+            served=routing.plan.indices,
+            weights=routing.weights,
+            num_experts=experts,
+            tokens=tokens.x,
+            run_expert=functools.partial(run_one_expert, self.experts, experts),
+            pools=self.pools,
+            batch_dim=self.batch_dim,
+        )
+
+    def _check_gating(self, gating: Gating, token_axes: tuple[int, ...]) -> None:
+        expected = ((*token_axes, self.top_k), (*token_axes, self.num_experts))
         if (gating.indices.shape, gating.logits.shape) != expected:
             raise ValueError(
                 f"gate must return indices {list(expected[0])} and logits {list(expected[1])}, "
                 f"got {list(gating.indices.shape)} and {list(gating.logits.shape)}"
             )
 
-    def _moved(self, gating: Gating, scores: Tensor, indices: Tensor) -> Gating:
-        return move_choices(gating, scores, indices, getattr(self.gate, "normalize", None))
 
-    def _plan_with_capacity(
-        self,
-        asked: Tensor,
-        priority: Tensor | None,
-        fallback: Tensor | None,
-        sizes: tuple[int, ...],
-    ) -> tuple[RoutingPlan, int | None]:
-        assert self.capacity_factor is not None
-        experts = self.pools * self.num_experts
-        capacities = [
-            expert_capacity(tokens, self.num_experts, self.top_k, self.capacity_factor)
-            for tokens in (sizes if self.pools > 1 else (asked.shape[0],))
-        ]
-        capacity = capacities[0]
-        if self.pools > 1 and not segments.even(sizes):
-            # A plan has one capacity, so each pool first settles its own overflow.
-            ended, start = [], 0
-            for size, own in zip(sizes, capacities, strict=True):
-                pool = route(
-                    asked.narrow(0, start, size),
-                    experts,
-                    capacity=own,
-                    priority=None if priority is None else priority.narrow(0, start, size),
-                    fallback=None if fallback is None else fallback.narrow(0, start, size),
-                )
-                ended.append(pool.indices)
-                start = start + size
-            asked, priority, fallback = torch.cat(ended), None, None
-            capacity = largest(capacities)
-        padded = getattr(self.experts, "takes_capacity", False)
-        plan = route(
-            asked, experts, capacity=capacity, priority=priority, fallback=fallback, padded=padded
-        )
-        return plan, capacity if padded else None
-
-
-def _in_stack(indices: Tensor, first: Tensor | None) -> Tensor:
-    return indices if first is None else torch.where(indices >= 0, indices + first, -1)
+def _token_shape(width: int | tuple[int, ...]) -> tuple[int, ...]:
+    shape = tuple(width) if isinstance(width, tuple | list) else (width,)
+    check_int("the number of axes in width", len(shape), 1)
+    for size in shape:
+        check_int("width", size, 1)
+    return shape

@@ -1,6 +1,7 @@
 """Tokens of several modalities, laid end to end, and the same as one padded stack."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,15 @@ from torch import Tensor
 
 from fusemoe_kernels.runtime.backend import exporting
 from fusemoe_kernels.runtime.sizes import largest
+
+
+class Tokens(NamedTuple):
+    """A layer's input, with one segment for each modality."""
+
+    x: Tensor  # [T, width], or [T, *token shape]
+    mask: Tensor | None  # [T]
+    shapes: Mapping[str, Sequence[int]]  # each segment's token axes, as they came
+    sizes: tuple[int, ...]  # each segment's number of tokens
 
 
 def even(sizes: Sequence[int]) -> bool:

@@ -41,7 +41,3 @@ class Rule(NamedTuple):
 def renormalizes(normalize: str | None, k: int) -> bool:
     """Whether the chosen scores are divided by their sum. For one choice, that has no gradient."""
     return k > 1 if normalize is None else normalize == "topk"
-
-
-def softmax_over_all(normalize: str | None, k: int) -> bool:
-    return not renormalizes(normalize, k)

@@ -1,4 +1,4 @@
-"""A k-means gate moves with its own model's training, and with nothing else."""
+"""Running buffers move with their own model's training, and nothing else."""
 
 import copy
 import gc
@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fusemoe_kernels as fk
-from fusemoe_kernels.nn.gates.kmeans import kmeans_gates
+from fusemoe_kernels.nn.gates.running import running_gates
 from tests.nn.cases import (
     NAMES,
     WIDTH,
@@ -43,6 +43,8 @@ class Assembled(nn.Module):
 
 MODELS = {
     "moe": (lambda: moe(gate="kmeans"), tokens),
+    "bias": (lambda: moe(bias_rate=0.1), tokens),
+    "both": (lambda: moe(gate="kmeans", bias_rate=0.1), tokens),
     "assembled": (Assembled, lambda: (torch.randn(9, WIDTH),)),
     "by_name": (
         lambda: multimodal(gate={name: fk.nn.KMeansGate(WIDTH, 4) for name in NAMES}),
@@ -58,10 +60,10 @@ MODELS = {
 
 
 def moved_by(action, model):
-    gates = kmeans_gates(model)
-    before = [gate.centroids.clone() for gate in gates]
+    buffers = [buffer for gate in running_gates(model) for buffer in gate.buffers()]
+    before = [buffer.clone() for buffer in buffers]
     action()
-    return {not torch.equal(gate.centroids, own) for gate, own in zip(gates, before, strict=True)}
+    return {not torch.equal(*pair) for pair in zip(buffers, before, strict=True)}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -133,7 +135,7 @@ def test_running_means_under_checkpointing(reentrant):
     ):
         first.grad = None
         (total(call(first)) + total(layer(second))).backward()
-        counts = layer.gate.pending_counts.clone()
+        counts = layer.gate.pending["centroids"][:, -1].clone()
         layer.gate.update()
         results.append((first.grad, layer.experts.w1.grad, counts, layer.gate.centroids))
     assert_close(*results)
