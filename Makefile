@@ -49,7 +49,7 @@ gpu-report:
 report: native
 	python -m tools.performance_page
 
-KERNEL_TESTS := tests/attention tests/gate tests/routing tests/experts tests/tokens
+KERNEL_TESTS := tests/attention tests/gate tests/routing tests/experts tests/mixer
 
 # In a copy of the sources, so that the ordinary build stays in place.
 sanitize: $(VENV)/installed

@@ -7,7 +7,7 @@ from torch import nn
 
 import fusemoe_kernels as fk
 from benchmarks import baselines
-from fusemoe_kernels.ops.tokens import reference
+from fusemoe_kernels.nn.model.tokens import pool_tokens, presence, stack_tokens
 
 
 class PlainAttention(nn.Module):
@@ -81,13 +81,13 @@ class PlainModel(fk.nn.FuseMoE):
     def encode(self, inputs, *, routing=None):
         encodings = [encoder(*inputs[name]) for name, encoder in self.encoders.items()]
         masks = [inputs[name][-1] for name in self.encoders]
-        x = reference.stack_tokens(encodings, masks, self.missing.embeddings, self.num_queries)
-        aux_loss = 0
+        x = stack_tokens(encodings, self.num_queries)
+        x, aux_loss = self.missing.fill_tokens(x, presence(masks))
         for block in self.blocks:
             x = x + block.mixer(block.mixer_norm(x))
             y, loss = block.moe(block.moe_norm(x))
             x, aux_loss = x + y, aux_loss + loss
-        return reference.pool_tokens(x, self.pooling), aux_loss
+        return pool_tokens(x, self.pooling), aux_loss
 
 
 def plain_model(model, attend, choose, experts):

@@ -15,9 +15,9 @@ from fusemoe_kernels.ops.attention.operators import ATTENTION
 from fusemoe_kernels.ops.attention.reference import observed_cells, score_scale
 from fusemoe_kernels.ops.experts.operators import EXPERTS
 from fusemoe_kernels.ops.gate.operators import GATE
+from fusemoe_kernels.ops.mixer.functions import mix_tokens
+from fusemoe_kernels.ops.mixer.operators import MIXER
 from fusemoe_kernels.ops.routing.operators import ROUTING
-from fusemoe_kernels.ops.tokens.functions import mix_tokens, pool_tokens, stack_tokens
-from fusemoe_kernels.ops.tokens.operators import TOKENS
 from fusemoe_kernels.runtime.availability import native_module
 from fusemoe_kernels.runtime.backend import explain_backend
 
@@ -26,7 +26,7 @@ OPERATIONS = {
     GATE: "topk_gate, topk_select, balance_loss",
     ROUTING: "route, dispatch, combine, combine_log_mixture",
     EXPERTS: "expert_ffn, grouped_linear",
-    TOKENS: "FuseMoE's stacking, mixing and pooling",
+    MIXER: "FuseMoE's mixer",
 }
 NUM_TOKENS, WIDTH, NUM_EXPERTS, TOP_K = 70, 37, 6, 2
 F32, F16, BF16 = TOLERANCES
@@ -117,7 +117,7 @@ def probes(dtype: torch.dtype, device: torch.device) -> Iterator[Probe]:
 
     groups = [_attention, _embedding, _gate, _routing, _experts]
     # Elsewhere these are several operations, with roundings in between that no tolerance covers.
-    for cases, family in ((_encoder, ATTENTION), (_tokens, TOKENS)):
+    for cases, family in ((_encoder, ATTENTION), (_mixer, MIXER)):
         if explain_backend(family, device)[0] == "native":
             groups.append(cases)
     for cases in groups:
@@ -254,14 +254,13 @@ def _experts(normal: Callable[..., Tensor]) -> Iterator[Probe]:
     yield Probe("grouped_linear", fk.grouped_linear, linear | {"plan": plan}, (BF16,))
 
 
-def _tokens(normal: Callable[..., Tensor]) -> Iterator[Probe]:
-    masks = [normal(9, 2) > 0.5, normal(9) > 0]
+def _mixer(normal: Callable[..., Tensor]) -> Iterator[Probe]:
+    def mix(**inputs: Any) -> Tensor:
+        return torch.cat(mix_tokens(**inputs))
 
-    def fuse(timed: Tensor, static: Tensor, embeddings: Tensor, **weights: Any) -> Tensor:
-        x, normed = mix_tokens(stack_tokens([timed, static], masks, embeddings, 7), **weights)
-        return pool_tokens(x + normed, ["mean", "last"])
-
-    inputs = {"timed": normal(9, 7, WIDTH), "static": normal(9, 1, WIDTH)}
-    inputs |= {"embeddings": normal(2, WIDTH), "weight": normal(1, 14, 14, scale=0.3)}
-    norms = {name: normal(WIDTH) for name in ("scale1", "shift1", "scale2", "shift2")}
-    yield Probe("stacking, mixing and pooling", fuse, inputs | norms)
+    inputs = {"x": normal(2, 7, 9, WIDTH), "weight": normal(1, 14, 14, scale=0.3)}
+    norms = {
+        name: normal(WIDTH)
+        for name in ("before_scale", "before_shift", "after_scale", "after_shift")
+    }
+    yield Probe("mixer", mix, inputs | norms)

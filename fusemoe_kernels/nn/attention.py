@@ -4,11 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusemoe_kernels.nn import cpu_shortcuts
 from fusemoe_kernels.nn.checks import refuse_per_sample_gradients
-from fusemoe_kernels.nn.modes import is_stock
 from fusemoe_kernels.nn.tensors import widest
 from fusemoe_kernels.ops.attention.embedding import embed_series
-from fusemoe_kernels.ops.attention.encoder import Weights, can_encode, encode_series
 from fusemoe_kernels.ops.attention.functions import check_mask, mtand_attention
 from fusemoe_kernels.ops.attention.reference import boolean_mask, observed_cells
 from fusemoe_kernels.runtime.autograd import autocast_dtype, sum_dtype
@@ -33,15 +32,18 @@ class MultiTimeAttention(nn.Module):
 
     Args:
         channels: C, the number of variables in the series.
-        out_features: the width of the result.
-        embed_time: the number of time features: one affine in time, the others sines.
-        num_heads: must divide `embed_time`.
-        num_queries: the default queries are this many evenly spaced times over `time_range`.
-        time_range: the times, in your own unit, that are mapped to 0 and 1. Times in a dtype that
-            is too coarse for it are refused.
-        counts: also feed each channel's presence and log count to the output projection, since
+        out_features: The width of the result.
+        embed_time: The number of time features: one affine in time, the others sines.
+        num_heads: Must divide `embed_time`.
+        num_queries: The default queries are this many evenly spaced times over `time_range`.
+        time_range: The times, in your own unit, that are mapped to 0 and 1. Times in a dtype that
+            is too coarse for it, such as a day of Unix times in float32, are refused: pass float64
+            or int64. Under FSDP2's mixed precision, keep them so with `cast_forward_inputs=False`.
+        counts: Also feed each channel's presence and log count to the output projection, since
             an average cannot tell "never measured" from "typical".
-        dropout: the probability of dropping an attention weight in training.
+        dropout: The probability of dropping an attention weight in training.
+        device: Where the parameters are made.
+        dtype: Their dtype.
     """
 
     @python_arguments
@@ -105,11 +107,17 @@ class MultiTimeAttention(nn.Module):
         mask: Tensor | None = None,
         query_times: Tensor | None = None,
     ) -> Tensor:
-        """Map values [B, Lk, C] at times [B, Lk] to [B, Lq, out_features].
+        """Interpolate a batch of series.
 
-        `mask` is [B, Lk, C], [B, Lk, 1] or [B, Lk], and non-zero where a value was observed. Masked
-        values, and the times of wholly masked steps, may hold anything. `query_times`, [Lq] or
-        [B, Lq] in the unit of `times`, replaces the even grid.
+        Args:
+            values: [B, Lk, C], where Lk may be 0.
+            times: [B, Lk], in the unit of `time_range` and in any order.
+            mask: [B, Lk, C], [B, Lk, 1] or [B, Lk], non-zero where a value was observed. Masked
+                values, and the times of wholly masked steps, may hold anything.
+            query_times: [Lq] or [B, Lq] in the unit of `times`, in place of the even grid.
+
+        Returns:
+            The features at the query times, [B, Lq, out_features].
         """
         refuse_per_sample_gradients(self)
         own = members(self, "frequencies", "phases", "key_weight")
@@ -119,37 +127,32 @@ class MultiTimeAttention(nn.Module):
             check_same("dtype", "values", autocast_dtype(values), "the layer", dtype)
             values = values.to(dtype)
         mask, dropout_p = boolean_mask(mask), self.dropout if self.training else 0.0
-        folds = self.num_heads == 1 or (query_times is None and self._cheaper_to_fold())
-        weights = self._weights(*own) if folds and query_times is None and values.is_cpu else None
-        if weights is not None and can_encode(values, times, weights):
-            times, grid = self._unit_times(times, None)
-            return encode_series(values, times, grid, mask, weights, self.num_heads, dropout_p)
+        times = self._to_unit(times)
+        if query_times is None:
+            output = cpu_shortcuts.time_attention(self, values, times, mask, dropout_p)
+            if output is not None:
+                return output
 
-        key, query, count_features = self._embed(values, times, mask, query_times)
-        if folds:
-            query, key = self._fold_heads(query), key.unsqueeze(1)
-        else:
-            query, key = self._split_heads(query), self._split_heads(F.linear(key, self.key_weight))
-        attended = mtand_attention(
-            query,
-            key,
-            values,
-            mask,
-            scale=(self.embed_time // self.num_heads) ** -0.5,
-            dropout_p=dropout_p,
-        )
-        queries = self.num_queries if query_times is None else query_times.shape[-1]
-        output = self.output_proj(
-            attended.reshape(values.shape[0], queries, self.num_heads * self.channels)
-        )
-        return output if self.count_proj is None else output + self.count_proj(count_features)
+        query, key, count_features = self._embed(values, times, mask, query_times)
+        attended = mtand_attention(query, key, values, mask, dropout_p=dropout_p)  # [B, Lq, H, C]
+        output_proj, count_proj = members(self, "output_proj", "count_proj")
+        output = output_proj(attended.flatten(2))
+        return output if count_proj is None else output + count_proj(count_features)
 
     def attention_weights(
         self, times: Tensor, mask: Tensor | None, channel: int, query_times: Tensor | None = None
     ) -> Tensor:
-        """One channel's attention weights [B, num_heads, Lq, Lk], without dropout, for plotting.
+        """One channel's attention weights, without dropout, for plotting.
 
-        Each row sums to 1 over the steps that observed the channel, or is 0 if none did.
+        Args:
+            times: As in `forward`.
+            mask: As in `forward`.
+            channel: The channel's index.
+            query_times: As in `forward`.
+
+        Returns:
+            [B, num_heads, Lq, Lk]. Each row sums to 1 over the steps that observed the channel, or
+                is 0 if none did.
         """
         check_int("channel", channel, 0, self.channels - 1)
         check_tensor("times", times, "B, Lk", FLOATS + INTEGERS)
@@ -157,8 +160,7 @@ class MultiTimeAttention(nn.Module):
         values = values.expand(*times.shape, self.channels)
         own = self.frequencies, self.phases, self.key_weight
         _check_series(values, times, mask, query_times, self.channels, self.time_range, *own)
-        key, query, _ = self._embed(values, times, boolean_mask(mask), query_times)
-        query, key = self._split_heads(query), self._split_heads(F.linear(key, self.key_weight))
+        query, key, _ = self._embed(values, self._to_unit(times), boolean_mask(mask), query_times)
         scores = (query @ key.mT).to(sum_dtype(query)) * query.shape[3] ** -0.5
         hidden = ~observed_cells(mask, values)[:, None, None, :, channel]
         lowest = torch.finfo(scores.dtype).min
@@ -174,49 +176,28 @@ class MultiTimeAttention(nn.Module):
     def _embed(
         self, values: Tensor, times: Tensor, mask: Tensor | None, query_times: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The keys before their projection, the queries after theirs, and the count features."""
-        times, grid = self._unit_times(times, query_times)
-        key, query, count_features = embed_series(
-            times, grid, self.frequencies, self.phases, values, mask, self.counts
-        )
-        return key, self.query_proj(query), count_features
+        """The queries [B or 1, H, Lq, d], the keys [B, H, Lk, d] and the counts' features.
 
-    def _weights(self, frequencies: Tensor, phases: Tensor, key_weight: Tensor) -> Weights | None:
-        """None if a projection has to be called."""
-        query, output, count = members(self, "query_proj", "output_proj", "count_proj")
-        if not (is_stock(query, nn.Linear) and is_stock(output, nn.Linear)):
-            return None
-        if count is not None and not (is_stock(count, nn.Linear) and count.bias is None):
-            return None
-        of_queries = frequencies, phases, *members(query, "weight", "bias"), key_weight
-        of_outputs = *members(output, "weight", "bias"), None if count is None else count.weight
-        return Weights(*of_queries, *of_outputs)
-
-    def _unit_times(self, times: Tensor, query_times: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Those of the keys [B, Lk], and of the queries [B or 1, Lq]."""
-        times = self._to_unit(times)
+        `times` are mapped to [0, 1] already, and `query_times` are not.
+        """
         if query_times is None:
             grid = torch.linspace(0, 1, self.num_queries, dtype=times.dtype, device=times.device)
         else:
             grid = self._to_unit(query_times)
-        return times, grid.unsqueeze(0) if grid.ndim == 1 else grid
+        frequencies, phases, query_proj, key_weight = members(
+            self, "frequencies", "phases", "query_proj", "key_weight"
+        )
+        key, query, count_features = embed_series(
+            times, torch.atleast_2d(grid), frequencies, phases, values, mask, self.counts
+        )
+        query, key = query_proj(query), F.linear(key, key_weight)
+        return self._split_heads(query), self._split_heads(key), count_features
 
     def _split_heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, (self.num_heads, self.embed_time // self.num_heads)).transpose(1, 2)
-
-    def _fold_heads(self, query: Tensor) -> Tensor:
-        """Apply the keys' projection to the few queries instead: [B or 1, 1, Lq * H, embed_time].
-
-        All heads then meet the same keys, so each is one more query.
-        """
+        """[B, L, embed_time] -> [B, H, L, d]."""
         if self.num_heads == 1:
-            return (query @ self.key_weight).unsqueeze(1)
-        by_head = self._split_heads(query) @ self.key_weight.unflatten(0, (self.num_heads, -1))
-        return by_head.transpose(1, 2).flatten(1, 2).unsqueeze(1)
-
-    def _cheaper_to_fold(self) -> bool:
-        """Folding saves each key a projection, but makes each of its scores H times as long."""
-        return (self.num_heads - 1) * self.num_queries <= 6 * self.embed_time
+            return x.unsqueeze(1)
+        return x.unflatten(2, (self.num_heads, self.embed_time // self.num_heads)).transpose(1, 2)
 
     def _to_unit(self, times: Tensor) -> Tensor:
         """Times mapped to [0, 1]. Timestamps keep their digits until the start is taken off."""

@@ -26,12 +26,18 @@ def check_layer(layer, values, mask):
 
 
 @on_targets(CPU + OLDER_CPUS)
-@pytest.mark.parametrize("dropout", [0, 0.3])
-def test_each_dtype(target, launches, dtype, dropout):
-    options = dict(embed_time=24, num_heads=3, num_queries=11, counts=True, dropout=dropout)
+@pytest.mark.parametrize(("heads", "dropout"), [(3, 0), (1, 0.3)])
+def test_each_dtype(target, launches, dtype, heads, dropout):
+    options = dict(embed_time=24, num_heads=heads, num_queries=11, counts=True, dropout=dropout)
     *_, values, mask = make_inputs(dtype=dtype, batch=5, keys=30, channels=19).values()
     check_layer(MultiTimeAttention(19, 21, **options, dtype=dtype), values, mask)
     assert {name for name, _ in launches} == {"encode", "encode_backward"}
+
+
+@on_targets(CPU)
+def test_several_heads_drop_the_weights_that_the_reference_drops(target):
+    layer, (values, _, mask) = make_layer(dropout=0.3), make_series()
+    check_layer(layer, values, mask)
 
 
 @on_targets(CPU)

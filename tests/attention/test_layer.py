@@ -11,7 +11,8 @@ from tests.attention.cases import make_inputs
 from tests.support.targets import CPU, TRITON, on_targets
 
 SMALL = dict(embed_time=8, num_heads=2, num_queries=4)
-ONE_HEAD, FOLDED, PROJECTED = SMALL | {"num_heads": 1}, SMALL, SMALL | {"num_queries": 49}
+# A CPU runs the layer as one kernel, unless it has many heads and queries.
+ONE_HEAD, FEW_QUERIES, MANY_QUERIES = SMALL | {"num_heads": 1}, SMALL, SMALL | {"num_queries": 49}
 
 
 def make_series(device="cpu", **sizes):
@@ -44,7 +45,9 @@ def by_hand(layer, values, times, mask, query_times):
 
 
 @on_targets(CPU + TRITON)
-@pytest.mark.parametrize("options", [ONE_HEAD, FOLDED, PROJECTED], ids=["one", "folded", "plain"])
+@pytest.mark.parametrize(
+    "options", [ONE_HEAD, FEW_QUERIES, MANY_QUERIES], ids=["one", "few", "many"]
+)
 @pytest.mark.parametrize("queries", [None, (5,), (2, 5)], ids=str)
 def test_output_and_gradients(target, options, queries):
     layer = make_layer(target.device, **options, counts=True)
@@ -73,7 +76,7 @@ def test_times_get_gradients_when_they_ask(target):
 
 
 @on_targets(CPU + TRITON)
-@pytest.mark.parametrize("options", [FOLDED, PROJECTED], ids=["folded", "plain"])
+@pytest.mark.parametrize("options", [FEW_QUERIES, MANY_QUERIES], ids=["few", "many"])
 def test_padding_may_hold_nan(target, options):
     layer = make_layer(target.device, **options, counts=True)
     values, times, mask = make_series(target.device)
@@ -93,7 +96,7 @@ def test_a_sample_depends_on_neither_its_batch_nor_its_padding():
 
 
 @on_targets(CPU + TRITON)
-@pytest.mark.parametrize("options", [FOLDED, PROJECTED], ids=["folded", "plain"])
+@pytest.mark.parametrize("options", [FEW_QUERIES, MANY_QUERIES], ids=["few", "many"])
 @pytest.mark.parametrize("empty", ["batch", "keys"])
 def test_nothing_to_attend_to(target, options, empty):
     layer = make_layer(target.device, **options, counts=True)
@@ -167,7 +170,7 @@ def test_made_on_the_meta_device():
 
 
 @on_targets(CPU)
-@pytest.mark.parametrize("options", [FOLDED, PROJECTED], ids=["folded", "plain"])
+@pytest.mark.parametrize("options", [FEW_QUERIES, MANY_QUERIES], ids=["few", "many"])
 def test_one_graph_serves_all_sizes(target, options):
     torch._dynamo.reset()
     layer = make_layer(**options, counts=True, dropout=0.2)

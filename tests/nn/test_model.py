@@ -45,6 +45,40 @@ def test_static_values_of_another_dtype_may_come_alone():
     assert_close(model({"age": (values.double(), mask)}), model({"age": (values, mask)}))
 
 
+@pytest.mark.parametrize("modality_dropout", [0, 0.5])
+def test_a_hook_on_the_missing_modalities_is_called_and_changes_nothing(modality_dropout):
+    model, calls = small_model(modality_dropout=modality_dropout, missing_penalty=0.1), []
+    inputs = (stays(),)
+    expected = step(model, inputs)
+    model.missing.register_forward_hook(lambda *_: calls.append(1))
+    assert_close(step(model, inputs), expected)
+    assert calls == [1]
+
+
+@pytest.mark.parametrize("mixer", ["cross", "time", "attention"])
+def test_a_static_model_has_one_query_and_loads_weights_of_48(mixer):
+    def build(**options):
+        sizes = dict(width=8, num_heads=2, mixer=mixer)
+        return fk.nn.FuseMoE({"a": 2, "b": 3}, 1, static=["a", "b"], **sizes, **options)
+
+    inputs = {"a": (torch.randn(5, 2), None), "b": (torch.randn(5, 3), torch.rand(5) < 0.5)}
+    model, saved = build(), build(num_queries=48)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    assert model.decide(inputs)[0].plan.slots.shape[0] == 2 * 5
+    assert fk.nn.FuseMoE({"a": 2, "b": 3}, 1, static=["a"], depth=0).num_queries == 48
+    model(inputs)[0].sum().backward()
+    model.load_state_dict(saved.state_dict())
+    assert_close(model(inputs), saved(inputs), rtol=0, atol=0)
+
+    optimizer.zero_grad()
+    model(inputs)[0].sum().backward()
+    optimizer.step()
+    for own, before in zip(*(m.blocks[0].mixer.parameters() for m in (model, saved)), strict=True):
+        assert not torch.equal(own, before)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        build(num_queries=1).load_state_dict(saved.state_dict())
+
+
 def test_pooling_and_the_head():
     model, inputs, seen = small_model(pooling="max+mean+last"), stays(), []
     model.blocks[-1].register_forward_hook(lambda _, __, result: seen.append(result[0]))

@@ -64,7 +64,18 @@ struct Queries {
 
   const int64_t count, width, heads;
   const Temporary apart{{count * heads, width}};  // each head in its own columns, and 0 elsewhere
-  const Temporary folded{{1, 1, count * heads, width}};
+  const Temporary folded{{1, 1, count* heads, width}};
+};
+
+// Times [1, count] that lie evenly over [0, 1]. Like torch.linspace, it counts from both ends.
+struct QueryTimes {
+  explicit QueryTimes(int64_t count) : grid({1, count}) {
+    const float step = count > 1 ? 1.f / float(count - 1) : 0.f;
+    for (int64_t i = 0; i < count; ++i)
+      grid.data()[i] = i < std::max<int64_t>(count / 2, 1) ? step * i : 1 - step * (count - 1 - i);
+  }
+
+  const Temporary grid;
 };
 
 // For each sample of `rows` [B, Lq, width] and each vector of columns, calls body(their place in
@@ -87,13 +98,13 @@ Output as_one_head(In features) {
 
 }  // namespace
 
-void encode(In value, In times, In grid, In mask, In seed, In frequencies, In phases,
-            In query_weight, In query_bias, In key_weight, In output_weight, In output_bias,
-            In count_weight, int64_t heads, double dropout_p, Out out, Out key_features,
-            Out query_features, Out count_features, Out live, Out attended) {
+void encode(In value, In times, In mask, In seed, In frequencies, In phases, In query_weight,
+            In query_bias, In key_weight, In output_weight, In output_bias, In count_weight,
+            int64_t, int64_t heads, double dropout_p, Out out, Out key_features, Out query_features,
+            Out count_features, Out live, Out attended) {
   const int64_t batch = out.size[0], length = out.size[1], width = out.size[2];
-  embed_series(times, grid, frequencies, phases, value, mask, true, key_features, query_features,
-               count_features, live);
+  embed_series(times, QueryTimes(length).grid, frequencies, phases, value, mask, true, key_features,
+               query_features, count_features, live);
   const Queries queries(query_features, query_weight, query_bias, key_weight, heads);
   attend(queries.folded, as_one_head(key_features), value, mask, seed, queries.scale(), dropout_p,
          false, attended, {}, {}, {}, {});
@@ -109,8 +120,8 @@ void encode(In value, In times, In grid, In mask, In seed, In frequencies, In ph
 }
 
 void encode_backward(In grad, In key_features, In query_features, In count_features, In live,
-                     In attended, In value, In times, In grid, In mask, In seed, In frequencies,
-                     In phases, In query_weight, In query_bias, In key_weight, In output_weight, In,
+                     In attended, In value, In times, In mask, In seed, In frequencies, In phases,
+                     In query_weight, In query_bias, In key_weight, In output_weight, In,
                      In count_weight, int64_t heads, double dropout_p, bool for_value,
                      Out value_grad, Out frequencies_grad, Out phases_grad, Out query_weight_grad,
                      Out query_bias_grad, Out key_weight_grad, Out output_weight_grad,
@@ -135,8 +146,8 @@ void encode_backward(In grad, In key_features, In query_features, In count_featu
     Linear(output_weight, batch * length)
         .differentiate(grad, attended, attended_grad, output_weight_grad, output_bias_grad);
     attend_backward(attended_grad, queries.folded, as_one_head(key_features), value, mask, seed, {},
-                    {}, {}, {}, queries.scale(), dropout_p, false, true, true, for_value, folded_grad,
-                    key_grad, value_grad);
+                    {}, {}, {}, queries.scale(), dropout_p, false, true, true, for_value,
+                    folded_grad, key_grad, value_grad);
   }
 
   const Temporary apart_grad({rows, features}), projected_grad({length, features});
@@ -146,13 +157,14 @@ void encode_backward(In grad, In key_features, In query_features, In count_featu
   queries.for_each_head([&](int64_t joint, int64_t own) {
     std::copy_n(apart_grad.data() + own, features / heads, projected_grad.data() + joint);
   });
-  const Temporary query_grad({length, features}), waves_grad({2, features});
+  const Temporary query_grad({length, features}), embedding_grad({2, features});
   Linear(query_weight, length)
       .differentiate(projected_grad, query_features, query_grad, query_weight_grad,
                      query_bias_grad);
-  embed_series_backward(key_grad, query_grad, times, grid, frequencies, phases, live, waves_grad);
-  std::copy_n(waves_grad.data(), features, frequencies_grad.as<float>());
-  std::copy_n(waves_grad.data() + features, features, phases_grad.as<float>());
+  embed_series_backward(key_grad, query_grad, times, QueryTimes(length).grid, frequencies, phases,
+                        live, embedding_grad);
+  std::copy_n(embedding_grad.data(), features, frequencies_grad.as<float>());
+  std::copy_n(embedding_grad.data() + features, features, phases_grad.as<float>());
 }
 
 }  // namespace fk::FK_ISA

@@ -35,18 +35,19 @@ using EmbedSeries = void(In times,        // [B, Lk]
 using EmbedSeriesBackward = void(In key_grad, In query_grad, In times, In query_times,
                                  In frequencies, In phases, In live, Out parameter_grads);
 // fusemoe_kernels/ops/attention/encoder.py gives these shapes.
-using Encode = void(In value, In times, In grid, In mask, In seed, In frequencies, In phases,
+using Encode = void(In value, In times, In mask, In seed, In frequencies, In phases,
                     In query_weight, In query_bias, In key_weight, In output_weight, In output_bias,
-                    In count_weight, int64_t heads, double dropout_p, Out out, Out key_features,
-                    Out query_features, Out count_features, Out live, Out attended);
+                    In count_weight, int64_t queries, int64_t heads, double dropout_p, Out out,
+                    Out key_features, Out query_features, Out count_features, Out live,
+                    Out attended);
 using EncodeBackward = void(In grad, In key_features, In query_features, In count_features, In live,
-                            In attended, In value, In times, In grid, In mask, In seed,
-                            In frequencies, In phases, In query_weight, In query_bias,
-                            In key_weight, In output_weight, In output_bias, In count_weight,
-                            int64_t heads, double dropout_p, bool for_value, Out value_grad,
-                            Out frequencies_grad, Out phases_grad, Out query_weight_grad,
-                            Out query_bias_grad, Out key_weight_grad, Out output_weight_grad,
-                            Out output_bias_grad, Out count_weight_grad);
+                            In attended, In value, In times, In mask, In seed, In frequencies,
+                            In phases, In query_weight, In query_bias, In key_weight,
+                            In output_weight, In output_bias, In count_weight, int64_t heads,
+                            double dropout_p, bool for_value, Out value_grad, Out frequencies_grad,
+                            Out phases_grad, Out query_weight_grad, Out query_bias_grad,
+                            Out key_weight_grad, Out output_weight_grad, Out output_bias_grad,
+                            Out count_weight_grad);
 
 }  // namespace fk
 

@@ -16,8 +16,11 @@ from fusemoe_kernels.nn.checks import (
     refuse_per_sample_gradients,
 )
 from fusemoe_kernels.nn.dropout import Dropout
-from fusemoe_kernels.nn.model.blocks import AttentionMixer, FusionBlock, LinearMixer, StaticEncoder
+from fusemoe_kernels.nn.model.blocks import FusionBlock
+from fusemoe_kernels.nn.model.encoders import StaticEncoder, depend_on, run_own_encoder
 from fusemoe_kernels.nn.model.missing import MissingModalities
+from fusemoe_kernels.nn.model.mixers import AttentionMixer, LinearMixer
+from fusemoe_kernels.nn.model.tokens import POOLINGS, pool_tokens, presence, stack_tokens
 from fusemoe_kernels.nn.modes import is_stock
 from fusemoe_kernels.nn.moe.balance import Balance
 from fusemoe_kernels.nn.moe.multimodal import MultimodalMoE
@@ -25,8 +28,6 @@ from fusemoe_kernels.nn.moe.parts import GateArgument
 from fusemoe_kernels.nn.moe.planning import Routing
 from fusemoe_kernels.nn.names import KEY, SavesNames
 from fusemoe_kernels.nn.weights import Device, dtype_of
-from fusemoe_kernels.ops.tokens.functions import pool_tokens
-from fusemoe_kernels.ops.tokens.reference import by_time, presence
 from fusemoe_kernels.runtime.checks import (
     check_choice,
     check_int,
@@ -39,34 +40,83 @@ from fusemoe_kernels.runtime.plain import members, once_per_signature
 Inputs = Mapping[str, Sequence[Any]]
 
 MIXERS = ("cross", "time", "attention")
-POOLINGS = ("mean", "last", "max")
+DEFAULT_QUERIES = 48
 
 
 class FuseMoE(SavesNames):
-    """A model of irregular, incomplete modalities, given as {name: number of channels}.
+    """A model of irregular, incomplete modalities (Han et al., 2024).
 
-    Each modality is encoded onto `num_queries` times, or replaced by a learned embedding where it
-    is missing. `depth` residual blocks mix the tokens over time and pass them through the experts.
-    A linear head reads each modality's pooled tokens.
+    1. Each modality is encoded as `num_queries` tokens: a series by a `MultiTimeAttention`, and a
+       static one by a linear map of its known values and its mask.
+    2. A learned embedding replaces a modality that a sample lacks.
+    3. Each of `depth` blocks has two residual steps, each after a LayerNorm: a mixer over time,
+       then a `MultimodalMoE`.
+    4. A linear head reads each modality's pooled tokens.
 
-    static             the modalities without times
-    hidden             the experts' hidden size; by default twice the width
-    mixer              "cross" (linear, over the tokens of all modalities), "time" (linear, within
-                       each modality) or "attention" (self-attention over all, with `num_heads`)
-    pooling            "mean", "last" or "max", or several joined by "+"
-    dropout            after each mixer, inside the experts and before the head
-    attention_dropout, modality_dropout, missing_penalty
-                       the `dropout` of MultiTimeAttention, and MissingModalities' two options
-    checkpoint         recompute each block in the backward pass, to save memory
+    Args:
+        modalities: For each name, its number of channels C, or your own encoder. That is a module
+            called as `encoder(values [B, Lk, ...], times [B, Lk], mask)`, or as
+            `encoder(values [B, ...])` for a static modality such as an image. It returns
+            [B, width] or [B, num_queries, width]. It gets 0 for whatever is masked. A sample that
+            lacks the modality comes as observed zeros, and its result, which must be finite, is
+            discarded.
+        num_outputs: The number of classes, labels or regression targets.
+        static: The names of the modalities without times.
+        width: The size of a token.
+        depth: The number of blocks.
+        mixer: `"cross"` is a learned linear map over the tokens of all modalities. `"time"` is
+            the same within each modality, so that they meet only in the head. `"attention"` is
+            self-attention over all tokens, with `num_heads` heads.
+        pooling: `"mean"`, `"last"` or `"max"` over time, or several joined by `"+"`.
+        dropout: The probability after each mixer, inside the experts and before the head.
+        checkpoint: Recompute each block in the backward pass, to save memory.
+        embed_time: As in `MultiTimeAttention`.
+        num_heads: As in `MultiTimeAttention`.
+        num_queries: The tokens of each modality, evenly spaced over `time_range`. None is 48, or 1
+            if every modality is static. Such a static model takes the number of a state dict that
+            it loads.
+        time_range: As in `MultiTimeAttention`.
+        counts: As in `MultiTimeAttention`.
+        attention_dropout: The `dropout` of `MultiTimeAttention`.
+        modality_dropout: In training, the probability of treating a present modality as missing.
+            Set it to about 0.2 if a modality can be missing in use but seldom is in your data.
+        missing_penalty: The `penalty` of `MissingModalities`.
+        hidden: The experts' hidden size. None is twice the width.
+        num_experts: As in `MoE`, for each block.
+        top_k: As in `MoE`.
+        router: As in `MultimodalMoE`.
+        gate: As in `MoE`. A module is shared by all blocks.
+        temperature: As in `MoE`.
+        normalize: As in `MoE`.
+        score: As in `MoE`.
+        scale: As in `MoE`.
+        bias_rate: As in `MoE`.
+        expert_groups: As in `MoE`.
+        top_groups: As in `MoE`.
+        noisy: As in `MoE`.
+        explore: As in `MoE`.
+        experts: As in `MoE`. A module is shared by all blocks.
+        shared_experts: As in `MoE`. A module is shared by all blocks.
+        shared_gate: As in `MoE`.
+        activation: As in `MoE`.
+        bias: As in `MoE`.
+        capacity_factor: As in `MoE`.
+        overflow: As in `MoE`.
+        priority: As in `MoE`.
+        min_share: As in `MoE`.
+        balance: As in `MoE`.
+        balance_coef: As in `MoE`.
+        device: Where the parameters are made. Your own modules stay where they are.
+        dtype: Their dtype.
 
-    The other keywords go to MultiTimeAttention and MultimodalMoE. A module passed as `gate` or
-    `experts` is shared by all blocks.
+    Attributes:
+        num_features: The width of what `encode` returns.
     """
 
     @python_arguments
     def __init__(
         self,
-        modalities: Mapping[str, int],
+        modalities: Mapping[str, int | nn.Module],
         num_outputs: int,
         *,
         static: Iterable[str] = (),
@@ -78,7 +128,7 @@ class FuseMoE(SavesNames):
         checkpoint: bool = False,
         embed_time: int = 64,
         num_heads: int = 8,
-        num_queries: int = 48,
+        num_queries: int | None = None,
         time_range: tuple[float, float] = (0.0, 1.0),
         counts: bool = False,
         attention_dropout: float = 0.0,
@@ -120,14 +170,21 @@ class FuseMoE(SavesNames):
         names = distinct_names("modalities", modalities)
         if isinstance(static, str):
             raise TypeError(f"static must be a list of names, got the string {static!r}")
-        self.modalities, self.static = dict(modalities), tuple(static)
+        self.static = tuple(static)
+        self.modalities = {  # the channels, or None for an encoder of the user's
+            name: None if isinstance(own, nn.Module) else own for name, own in modalities.items()
+        }
         for name in self.static:
             check_choice("static", name, names)
         for name, channels in modalities.items():
-            check_int(f"modalities[{name!r}]", channels, 1)
+            if not isinstance(channels, nn.Module):
+                check_int(f"modalities[{name!r}]", channels, 1)
         check_int("num_outputs", num_outputs, 1)
         check_int("width", width, 1)
         check_int("depth", depth, 0)
+        self._follows_saved_queries = num_queries is None and set(self.static) == set(names)
+        if num_queries is None:
+            num_queries = 1 if self._follows_saved_queries else DEFAULT_QUERIES
         check_int("num_queries", num_queries, 1)
         check_number("dropout", dropout, 0, 1)
         check_choice("mixer", mixer, MIXERS)
@@ -139,10 +196,12 @@ class FuseMoE(SavesNames):
         placement: dict[str, Any] = {"device": device, "dtype": dtype}
 
         def new_encoder(name: str) -> nn.Module:
+            if isinstance(channels := modalities[name], nn.Module):
+                return channels
             if name in self.static:
-                return StaticEncoder(modalities[name], width, **placement)
+                return StaticEncoder(channels, width, **placement)
             return MultiTimeAttention(
-                modalities[name],
+                channels,
                 width,
                 embed_time=embed_time,
                 num_heads=num_heads,
@@ -209,10 +268,18 @@ class FuseMoE(SavesNames):
     def forward(
         self, inputs: Inputs, *, routing: Sequence[Routing] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """{name: (values, times, mask)} -> (raw outputs [B, num_outputs], aux_loss).
+        """Predict for a batch.
 
-        A static modality comes as (values [B, C], mask). A modality is missing for a sample whose
-        mask is all False, and for the whole batch if its name is left out.
+        Args:
+            inputs: `{name: (values [B, Lk, C], times [B, Lk], mask)}`, with `(values [B, C], mask)`
+                for a static modality. Each series has its own Lk, which may be 0. A mask is
+                non-zero for what was observed. It has the shape of the values, or covers whole
+                steps or static samples, or is None. A modality is missing for a sample whose mask
+                is all False, and for the whole batch if its name is left out.
+            routing: The result of `decide`, to skip the gates and plans.
+
+        Returns:
+            The raw outputs [B, num_outputs], and the auxiliary loss to add to yours.
         """
         features, aux_loss = self.encode(inputs, routing=routing)
         dropout, head = members(self, "dropout", "head")
@@ -221,7 +288,15 @@ class FuseMoE(SavesNames):
     def encode(
         self, inputs: Inputs, *, routing: Sequence[Routing] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The pooled features [B, num_features] that the head reads, and the auxiliary loss."""
+        """Everything but the head.
+
+        Args:
+            inputs: As in `forward`.
+            routing: As in `forward`.
+
+        Returns:
+            The pooled features [B, num_features], and the auxiliary loss.
+        """
         if routing is not None:
             check_same("length", "routing", len(routing), "the blocks", len(self.blocks))
         x, aux_loss = self._tokens(inputs)
@@ -236,7 +311,14 @@ class FuseMoE(SavesNames):
 
     @torch.no_grad()
     def decide(self, inputs: Inputs) -> list[Routing]:
-        """Each block's routing. Calls given the result as `routing=` skip all gates and plans."""
+        """Choose the experts once, for a stream of similar batches.
+
+        Args:
+            inputs: As in `forward`.
+
+        Returns:
+            Each block's routing. Calls given it as `routing=` skip all gates and plans.
+        """
         x, _ = self._tokens(inputs)
         routing = []
         for block in self.blocks:
@@ -258,6 +340,11 @@ class FuseMoE(SavesNames):
             if sorted(saved) == sorted(self.modalities) and after[:1] == [".missing"]:
                 self._check_names({"modalities": saved})
         super()._load_from_state_dict(state, prefix, *rest)
+        if self._follows_saved_queries:  # the blocks load after this
+            for i, block in enumerate(self.blocks):
+                mixer = cast(LinearMixer | AttentionMixer, block.mixer)
+                if tokens := mixer.resize_like(state, f"{prefix}blocks.{i}.mixer."):
+                    self.num_queries = tokens // len(self.modalities)
 
     def _tokens(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """What the first block gets, [M, Lq, B, width], and the penalty on missing modalities."""
@@ -268,24 +355,49 @@ class FuseMoE(SavesNames):
         like = inputs[next(iter(inputs))][0]
         encodings, masks = [], []
         for name, encoder in encoders.items():
-            # An absent modality still runs, on nothing, so that its weights get gradients of 0.
-            given = inputs[name] if name in inputs else self._nothing(name, like)
             try:
-                encodings.append(encoder(*given))  # [B, Lq or 1, width]
+                encoding, mask = self._encode_one(name, encoder, inputs.get(name), like)
             except (TypeError, ValueError) as error:
-                raise type(error)(f"inputs[{name!r}]: {error}") from None
-            mask = torch.ones_like(given[0], dtype=torch.bool) if given[-1] is None else given[-1]
-            masks.append(mask if mask.dtype == torch.bool else mask != 0)
+                if type(error) not in (TypeError, ValueError):  # from the user's encoder
+                    raise
+                raise type(error)(f"inputs[{name!r}]: {error}") from error
+            encodings.append(encoding)
+            masks.append(mask)
+        x, present = stack_tokens(encodings, self.num_queries), presence(masks)
         if is_stock(missing, MissingModalities):
-            return missing.stack(encodings, masks, self.num_queries)
-        return missing(by_time(encodings, self.num_queries), presence(masks)[:, None])
+            return missing.fill_tokens(x, present)
+        return missing(x, present[:, None])
 
-    def _nothing(self, name: str, like: Tensor) -> Sequence[Any]:
+    def _encode_one(
+        self, name: str, encoder: nn.Module, given: Sequence[Any] | None, like: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """One modality's tokens [B, Lq or 1, width], and its boolean mask [B, ...].
+
+        `like` is any modality's values, for the batch size and the device.
+        """
+        channels = self.modalities[name]
+        if given is None or (channels is None and given[0].numel() == 0):
+            return self._encode_nothing(name, encoder, like)
+        if channels is None:
+            encoding = run_own_encoder(encoder, given, self.num_queries, self.width)
+        else:
+            encoding = encoder(*given)
+        values, mask = given[0], given[-1]
+        if mask is None:
+            mask = values.new_ones(values.shape[: len(given) - 1], dtype=torch.bool)
+        return encoding, mask if mask.dtype == torch.bool else mask != 0
+
+    def _encode_nothing(self, name: str, encoder: nn.Module, like: Tensor) -> tuple[Tensor, Tensor]:
+        """The same for a modality that the whole batch lacks. Its weights get gradients of 0."""
         batch, channels = like.shape[0], self.modalities[name]
-        like = like.new_empty(0, dtype=dtype_of(self.encoders[name]))
+        absent = like.new_zeros(batch, dtype=torch.bool)
+        if channels is None:
+            zero = like.new_zeros((), dtype=dtype_of(self.missing))
+            return depend_on(zero, encoder).expand(batch, 1, self.width), absent
+        like = like.new_empty(0, dtype=dtype_of(encoder))
         if name in self.static:
-            return like.new_zeros(batch, channels), like.new_zeros(batch, dtype=torch.bool)
-        return like.new_zeros(batch, 0, channels), like.new_zeros(batch, 0), None
+            return encoder(like.new_zeros(batch, channels), absent), absent
+        return encoder(like.new_zeros(batch, 0, channels), like.new_zeros(batch, 0), None), absent
 
 
 @once_per_signature

@@ -1,6 +1,6 @@
 """Learned stand-ins for missing modalities."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,8 +17,6 @@ from fusemoe_kernels.nn.checks import (
 )
 from fusemoe_kernels.nn.names import SavesNames
 from fusemoe_kernels.nn.weights import Device, new_parameter
-from fusemoe_kernels.ops.tokens.functions import stack_tokens
-from fusemoe_kernels.ops.tokens.reference import fill_missing, presence
 from fusemoe_kernels.runtime.autograd import sum_dtype
 from fusemoe_kernels.runtime.checks import (
     check_int,
@@ -27,14 +25,20 @@ from fusemoe_kernels.runtime.checks import (
     check_tensor,
     python_arguments,
 )
-from fusemoe_kernels.runtime.plain import once_per_signature
+from fusemoe_kernels.runtime.plain import members, once_per_signature
 
 
 class MissingModalities(SavesNames):
     """Puts a learned embedding in place of each modality that a sample lacks.
 
-    In training, `dropout` is the probability of treating a present modality as missing; a sample
-    always keeps one. The auxiliary loss is `penalty` times the embeddings' mean squared length.
+    Args:
+        modalities: The M names, in the order of the embeddings.
+        width: The size of an encoding, and so of an embedding.
+        dropout: In training, the probability of treating a present modality as missing. A sample
+            always keeps one.
+        penalty: The auxiliary loss is this times the embeddings' mean squared length.
+        device: Where the embeddings are made.
+        dtype: Their dtype.
     """
 
     @python_arguments
@@ -66,11 +70,18 @@ class MissingModalities(SavesNames):
     def forward(
         self, encodings: Named | Tensor, present: Named | Tensor | None = None
     ) -> tuple[Any, Tensor]:
-        """({name: [B, ..., width]}, {name: [B]}) -> (every modality's encoding, aux_loss).
+        """Fill in the missing modalities.
 
-        A name left out of `encodings` is missing throughout, and takes the shape of the first
-        modality that came. One left out of `present` is there throughout. Modalities of one shape
-        may come stacked as [M, ..., width], with a `present` that broadcasts to [M, ...].
+        Args:
+            encodings: `{name: [B, ..., width]}`. A name left out is missing throughout, and takes
+                the shape of the first modality that came. Modalities of one shape may come stacked
+                as [M, ..., width]. A missing sample's encoding may hold NaN.
+            present: `{name: [B]}`, non-zero for the samples that have the modality. A name left
+                out is there throughout. With stacked encodings, a tensor that broadcasts to
+                [M, ...].
+
+        Returns:
+            Every modality's encoding, as a dict or stacked as they came, and the auxiliary loss.
         """
         refuse_per_sample_gradients(self)
         kept = self._presence(encodings, present)
@@ -79,30 +90,39 @@ class MissingModalities(SavesNames):
         aux_loss = self._loss()
         if isinstance(encodings, Tensor):
             embeddings = self.embeddings.view(-1, *[1] * (encodings.ndim - 2), self.width)
-            return fill_missing(encodings, kept, embeddings), aux_loss
+            return _fill(encodings, kept, embeddings), aux_loss
         first, filled = self._first(encodings), {}
         for name, own, embedding in zip(
             self.modalities, kept.unbind(), self.embeddings.unbind(), strict=True
         ):
-            filled[name] = fill_missing(encodings.get(name, first.detach()), own, embedding)
+            filled[name] = _fill(encodings.get(name, first.detach()), own, embedding)
         return filled, aux_loss
 
-    def stack(
-        self, encodings: Sequence[Tensor], masks: Sequence[Tensor], length: int
-    ) -> tuple[Tensor, Tensor]:
-        """The same for `FuseMoE`, from encodings [B, Lq or 1, width] to [M, Lq, B, width].
+    def fill_tokens(self, x: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+        """`forward` without its checks, for tokens that are all finite, as `FuseMoE`'s are.
 
-        A modality is present where its boolean mask [B, ...] holds a True.
+        Args:
+            x: The tokens [M, Lq, B, width].
+            present: Boolean, [M, B].
         """
         if self.training and self.dropout > 0:
-            masks = self._drop(presence(masks)).unbind()
-        return stack_tokens(encodings, masks, self.embeddings, length), self._loss()
+            present = self._drop(present)
+        (embeddings,), (modalities, _, batch, width) = members(self, "embeddings"), x.shape
+        stand_ins = embeddings.view(modalities, 1, 1, width).to(x.dtype)
+        weights = present.view(modalities, 1, batch, 1).to(x.dtype)
+        # Exact for weights of 0 and 1, and on a CPU twice as fast as `where`.
+        return stand_ins.lerp(x, weights), self._loss()
 
     @torch.no_grad()
     def init_from_data(
         self, encodings: Named | Tensor, present: Named | Tensor | None = None
     ) -> None:
-        """Set each embedding to the mean of that modality's present encodings, if it has any."""
+        """Set each embedding to the mean of that modality's present encodings, if it has any.
+
+        Args:
+            encodings: As in `forward`.
+            present: As in `forward`.
+        """
         kept = self._presence(encodings, present)
         if isinstance(encodings, Tensor):
             kept = kept.expand(encodings.shape[:-1])
@@ -116,7 +136,7 @@ class MissingModalities(SavesNames):
         return f"{list(self.modalities)}, width={self.width}, {options}"
 
     def _loss(self) -> Tensor:
-        embeddings = self.embeddings
+        (embeddings,) = members(self, "embeddings")
         dtype = sum_dtype(embeddings)
         if self.penalty == 0:
             return embeddings.new_zeros((), dtype=dtype)
@@ -155,6 +175,12 @@ class MissingModalities(SavesNames):
         lots = torch.rand(present.shape, device=present.device).masked_fill(~present, -1)
         # The highest lot survives whenever any does, so this only matters if all were dropped.
         return present & ((lots >= self.dropout) | (lots == lots.amax(0)))
+
+
+def _fill(x: Tensor, present: Tensor, embedding: Tensor) -> Tensor:
+    """`present` runs along the leading axes of x."""
+    present = present[(...,) + (None,) * (x.ndim - present.ndim)]
+    return torch.where(present, x, embedding.to(x.dtype))
 
 
 @once_per_signature

@@ -32,8 +32,10 @@ def embed_series(
     backend = choose_backend(ATTENTION, value, times, frequencies)
     if backend == "reference" or times.requires_grad or query_times.requires_grad:
         return reference.embed_series(times, query_times, frequencies, phases, value, mask, counts)
-    waves = frequencies.float(), phases.float()
-    return apply(_EmbedSeries, backend, times, query_times, *waves, value.detach(), mask, counts)
+    frequencies, phases = frequencies.float(), phases.float()
+    return apply(
+        _EmbedSeries, backend, times, query_times, frequencies, phases, value.detach(), mask, counts
+    )
 
 
 class _EmbedSeries(torch.autograd.Function):

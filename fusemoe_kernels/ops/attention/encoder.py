@@ -11,7 +11,6 @@ from torch import Tensor
 from fusemoe_kernels.ops.attention.functions import check_limits
 from fusemoe_kernels.ops.attention.operators import ATTENTION
 from fusemoe_kernels.runtime.autograd import apply, for_each_input, save, saved
-from fusemoe_kernels.runtime.backend import choose_backend
 from fusemoe_kernels.runtime.checks import check_number, check_same, check_tensor
 from fusemoe_kernels.runtime.dropout import draw_seed
 from fusemoe_kernels.runtime.kernel_op import empty_gradients, kernel_op
@@ -31,43 +30,55 @@ class Weights(NamedTuple):
     count_weight: Tensor | None  # [O, 2 * C]
 
 
-def can_encode(value: Tensor, times: Tensor, weights: Weights) -> bool:
-    """Of the attention's backends, only the CPU's is native."""
-    return not times.requires_grad and choose_backend(ATTENTION, value, *weights) == "native"
-
-
 def encode_series(
     value: Tensor,
     times: Tensor,
-    grid: Tensor,
     mask: Tensor | None,
     weights: Weights,
+    queries: int,
     heads: int,
     dropout_p: float,
 ) -> Tensor:
-    """[B, Lq, O] of value's dtype, from float32 `times` [B, Lk] and query times `grid` [1, Lq].
+    """[B, Lq, O] of value's dtype, at Lq = `queries` times that lie evenly over [0, 1].
 
-    The caller has checked the series, and `mask` is boolean, [B, Lk, C or 1].
+    The caller has checked `value` [B, Lk, C], the float32 `times` [B, Lk] and the boolean `mask`
+    [B, Lk, C or 1].
     """
-    _check_weights(value, grid, heads, dropout_p, *weights)
-    series = value, times, grid, mask, draw_seed(dropout_p, value.device)
-    waves = weights.frequencies.float(), weights.phases.float()
-    return apply(_Encode, *series, *waves, *weights[2:], heads, float(dropout_p))
+    _check_weights(value, queries, heads, dropout_p, *weights)
+    if weights.frequencies.dtype != torch.float32 or weights.phases.dtype != torch.float32:
+        weights = weights._replace(
+            frequencies=weights.frequencies.float(), phases=weights.phases.float()
+        )
+    seed = draw_seed(dropout_p, value.device)
+    return apply(_Encode, value, times, mask, seed, queries, heads, float(dropout_p), *weights)
 
 
 class _Encode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        out, *kept = encode("native", *arguments)
-        save(ctx, "native", *kept, *arguments[:-2])
-        ctx.options = arguments[-2:]
+    def forward(
+        ctx: Any,
+        value: Tensor,
+        times: Tensor,
+        mask: Tensor | None,
+        seed: Tensor | None,
+        queries: int,
+        heads: int,
+        dropout_p: float,
+        *weights: Any,
+    ) -> Tensor:
+        inputs = value, times, mask, seed, *weights
+        out, *intermediates = encode("native", *inputs, queries, heads, dropout_p)
+        save(ctx, "native", *intermediates, *inputs)
+        ctx.heads, ctx.dropout_p = heads, dropout_p
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        arguments = *saved(ctx), *ctx.options, ctx.needs_input_grad[0]
-        value_grad, *weight_grads = encode_backward("native", grad, *arguments)
-        return for_each_input(ctx, [value_grad, None, None, None, None, *weight_grads])
+        for_value, *_ = ctx.needs_input_grad
+        value_grad, *weight_grads = encode_backward(
+            "native", grad, *saved(ctx), ctx.heads, ctx.dropout_p, for_value
+        )
+        return for_each_input(ctx, [value_grad, *[None] * 6, *weight_grads])
 
 
 @kernel_op(ATTENTION, strided=("value",))
@@ -75,7 +86,6 @@ def encode(
     backend: str,
     value: Tensor,
     times: Tensor,
-    grid: Tensor,
     mask: Tensor | None,
     seed: Tensor | None,
     frequencies: Tensor,
@@ -86,18 +96,19 @@ def encode(
     output_weight: Tensor,
     output_bias: Tensor | None,
     count_weight: Tensor | None,
+    queries: int,
     heads: int,
     dropout_p: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The result, the four outputs of `embed_series` with float32 features, and the attention's."""
-    (batch, keys, channels), queries, features = value.shape, grid.shape[1], phases.shape[0]
+    """The result, and what the backward pass reads: `embed_series`' outputs and the attention's."""
+    (batch, keys, channels), features = value.shape, phases.shape[0]
     return (
         value.new_empty(batch, queries, output_weight.shape[0]),
-        times.new_empty(batch, keys, features),
-        times.new_empty(1, queries, features),
-        times.new_empty(batch, 1, 0 if count_weight is None else 2 * channels),
-        times.new_empty(batch, keys, dtype=torch.bool),
-        value.new_empty(batch, queries * heads, 1, channels),
+        times.new_empty(batch, keys, features),  # key_features
+        times.new_empty(1, queries, features),  # query_features
+        times.new_empty(batch, 1, 0 if count_weight is None else 2 * channels),  # count_features
+        times.new_empty(batch, keys, dtype=torch.bool),  # live: the steps with an observation
+        value.new_empty(batch, queries * heads, 1, channels),  # attended
     )
 
 
@@ -112,7 +123,6 @@ def encode_backward(
     attended: Tensor,
     value: Tensor,
     times: Tensor,
-    grid: Tensor,
     mask: Tensor | None,
     seed: Tensor | None,
     frequencies: Tensor,
@@ -135,12 +145,12 @@ def encode_backward(
 
 @once_per_signature
 def _check_weights(
-    value: Tensor, grid: Tensor, heads: int, dropout_p: float, *weights: Any
+    value: Tensor, queries: int, heads: int, dropout_p: float, *weights: Any
 ) -> None:
     """A user may have put other Linear layers in the place of the projections."""
     (_, keys, channels), own = value.shape, Weights(*weights)
     features, outputs = own.key_weight.shape[0], own.output_weight.shape[0]
-    check_limits(grid.shape[1] * heads, keys, channels, 1, features)
+    check_limits(queries * heads, keys, channels, 1, features)
     check_number("dropout", dropout_p, 0, 1)
     check_same("remainder", "embed_time over num_heads", features % heads, "a whole number", 0)
     vector, square = (features,), (features, features)

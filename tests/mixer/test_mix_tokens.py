@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn.utils import prune
 
 import fusemoe_kernels as fk
-from fusemoe_kernels.ops.tokens.functions import mix_tokens
+from fusemoe_kernels.ops.mixer.functions import mix_tokens
 from tests.contract.subjects import assert_close, assert_same_bits, step
 from tests.support.compare import assert_matches_reference
 from tests.support.targets import CPU, OLDER_CPUS, on_targets
@@ -23,7 +23,10 @@ def make_inputs(modalities=3, times=5, batch=7, width=21, cross=True, dtype=torc
     inputs = {
         "x": torch.randn(modalities, times, batch, width),
         "weight": torch.randn(groups, tokens, tokens) / tokens**0.5,
-        **{name: torch.randn(width) for name in ("scale1", "shift1", "scale2", "shift2")},
+        **{
+            name: torch.randn(width)
+            for name in ("before_scale", "before_shift", "after_scale", "after_shift")
+        },
     }
     return {name: x.to(dtype).requires_grad_() for name, x in inputs.items()}
 

@@ -1,10 +1,10 @@
 // A thread takes all the tokens of a few samples through both norms and the product in its cache.
 #include "cpu/dropout.h"
 #include "cpu/gradient.h"
-#include "cpu/tokens/kernels.h"
-#include "cpu/tokens/norm.h"
+#include "cpu/mixer/kernels.h"
+#include "cpu/mixer/norm.h"
 
-namespace fk::FK_ISA::tokens {
+namespace fk::FK_ISA::mixer {
 namespace {
 
 // Some samples of one group. In scratch it is a matrix [tokens, samples * padded width].
@@ -140,15 +140,15 @@ struct Backward {
 };
 
 }  // namespace
-}  // namespace fk::FK_ISA::tokens
+}  // namespace fk::FK_ISA::mixer
 
 namespace fk::FK_ISA {
 
-void mix(In x, In weight, In scale1, In shift1, In scale2, In shift2, In seed, double eps,
-         double dropout_p, Out mixed, Out normed) {
-  using namespace tokens;
+void mix(In x, In weight, In before_scale, In before_shift, In after_scale, In after_shift, In seed,
+         double eps, double dropout_p, Out mixed, Out normed) {
+  using namespace mixer;
   const Problem p(x, weight, {seed, dropout_p});
-  const Norm before(scale1, shift1, eps), after(scale2, shift2, eps);
+  const Norm before(before_scale, before_shift, eps), after(after_scale, after_shift, eps);
   const int64_t size = p.tokens * p.stride;
   const auto make_scratch = [&] { return Buffer<float>(3 * size); };
   parallel_tasks(
@@ -168,20 +168,22 @@ void mix(In x, In weight, In scale1, In shift1, In scale2, In shift2, In seed, d
       });
 }
 
-void mix_backward(In mixed_grad, In normed_grad, In mixed, In x, In weight, In scale1, In shift1,
-                  In scale2, In shift2, In seed, double eps, double dropout_p, Out x_grad,
-                  Out weight_grad, Out scale1_grad, Out shift1_grad, Out scale2_grad,
-                  Out shift2_grad) {
-  using namespace tokens;
+void mix_backward(In mixed_grad, In normed_grad, In mixed, In x, In weight, In before_scale,
+                  In before_shift, In after_scale, In after_shift, In seed, double eps,
+                  double dropout_p, Out x_grad, Out weight_grad, Out before_scale_grad,
+                  Out before_shift_grad, Out after_scale_grad, Out after_shift_grad) {
+  using namespace mixer;
   const Problem p(x, weight, {seed, dropout_p});
-  const Norm before(scale1, shift1, eps), after(scale2, shift2, eps);
+  const Norm before(before_scale, before_shift, eps), after(after_scale, after_shift, eps);
   // Each part of the samples has sums of its own. Their number follows from the shapes alone.
   const int64_t parts = std::max<int64_t>(
       1, std::min({p.chunks, ceil_div(32, p.groups), 2 + (1 << 19) / weight.numel()}));
   const int64_t tasks = parts * p.groups;
   const Gradient of_weight(weight_grad, parts);
-  const Gradient of_norms[] = {
-      {scale1_grad, tasks}, {shift1_grad, tasks}, {scale2_grad, tasks}, {shift2_grad, tasks}};
+  const Gradient of_norms[] = {{before_scale_grad, tasks},
+                               {before_shift_grad, tasks},
+                               {after_scale_grad, tasks},
+                               {after_shift_grad, tasks}};
   const auto make_pass = [&] {
     return Backward{p, before, after, mixed_grad, normed_grad, mixed, x, x_grad};
   };

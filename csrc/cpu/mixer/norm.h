@@ -6,7 +6,7 @@
 #include "cpu/blocks.h"
 #include "cpu/matrix.h"
 
-namespace fk::FK_ISA::tokens {
+namespace fk::FK_ISA::mixer {
 
 class Norm {
  public:
@@ -75,4 +75,4 @@ class Norm {
   const Buffer<float> parameters_;  // the scale, then the shift
 };
 
-}  // namespace fk::FK_ISA::tokens
+}  // namespace fk::FK_ISA::mixer
