@@ -16,8 +16,8 @@ from fusemoe_kernels.runtime.triton_compiler import toolchain, use_assembler
 CALLS_BEFORE_RECORDING = 8
 
 _JIT_RUN = triton.JITFunction.run
-# `_start` knows the arguments of `CompiledKernel.run` from 3.6 to 3.8.
-_NEWER_TRITON = tuple(map(int, triton.__version__.split(".")[:2])) > (3, 8)
+# `_start` knows the arguments of `CompiledKernel.run` from 3.6 to 3.9.
+_NEWER_TRITON = tuple(map(int, triton.__version__.split(".")[:2])) > (3, 9)
 _runtime, _matmul = triton.knobs.runtime, torch.backends.cuda.matmul
 _compiled: dict[Hashable, CompiledKernel] = {}
 # For each signature: the number of calls so far, then the Recording, or None if it was spoilt.

@@ -47,7 +47,7 @@ def launch_ours_then_theirs(variables):
         torch.zeros(2),
         (triton_compiler.toolchain, triton_compiler.nvidia.get_ptxas_version),
     )
-    with mock.patch.dict(os.environ, variables), simulated_gpu(90), contextlib.ExitStack() as stack:
+    with mock.patch.dict(os.environ, variables), simulated_gpu(80), contextlib.ExitStack() as stack:
         for cache in caches:
             cache.cache_clear()
             stack.callback(cache.cache_clear)
@@ -85,6 +85,9 @@ def test_the_choice(
         monkeypatch.setenv(variable, path)
     monkeypatch.setattr(torch.version, "cuda", torch_cuda)
     monkeypatch.setattr(triton_compiler.nvidia, "get_ptxas_version", lambda architecture: None)
+    tools = triton.knobs.nvidia  # Triton 3.6 and 3.7, whose ptxas is at fault, choose like this
+    default = tools.ptxas if architecture < 100 else tools.ptxas_blackwell
+    monkeypatch.setattr(triton_compiler.nvidia, "get_ptxas", lambda architecture: default)
     options, assembler = triton_compiler.choose_toolchain(architecture)
     assert assembler == (str(tmp_path / "ptxas-blackwell") if newer else None)
     assert (options.get("arch") == "sm80") == ampere_products
