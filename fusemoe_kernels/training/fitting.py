@@ -17,6 +17,7 @@ from fusemoe_kernels.training.metrics import auroc
 from fusemoe_kernels.training.predictor import Predictor, host_state, mean_outputs
 from fusemoe_kernels.training.problem import Labelled, Problem
 from fusemoe_kernels.training.ranks import Group, gather, is_first, own_share
+from fusemoe_kernels.training.readouts import Readouts
 from fusemoe_kernels.training.recipe import Recipe
 from fusemoe_kernels.training.step import GraphedStep, TrainingStep
 from fusemoe_kernels.training.tasks import Task
@@ -75,8 +76,10 @@ class Trainer:
         folds = subject_folds(labels, subjects, self.recipe.folds, order)
         if not samples.channels:
             raise ValueError("the samples must hold an observation, and all of them are empty")
+        readouts, samples = Readouts.cross_fit(samples, task.training_targets(labels), folds)
         predictor = Predictor(Scaler.fit(samples), self.recipe, self.device, task, schema)
-        fit = Fit(predictor, predictor.prepare(samples), labels, subjects, folds, torch.empty(0))
+        predictor.readouts = readouts
+        fit = Fit(predictor, predictor.scale(samples), labels, subjects, folds, torch.empty(0))
         predictor.members, held_out = self.train_members(predictor.new_member, fit)
         return fit._replace(held_out=held_out)
 

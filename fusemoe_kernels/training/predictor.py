@@ -15,11 +15,12 @@ from fusemoe_kernels.data.samples import Samples
 from fusemoe_kernels.data.scaler import Scaler
 from fusemoe_kernels.data.schema import Schema
 from fusemoe_kernels.training.files import load_state, save_state
+from fusemoe_kernels.training.readouts import Readouts
 from fusemoe_kernels.training.recipe import Recipe, build_model, with_magnitudes
 from fusemoe_kernels.training.tasks import Task
 
 WEIGHTS = "weights.pt"  # in a run's folder
-FORMAT = 2  # format 1 has no "format", "task" or "schema", and is binary
+FORMAT = 2  # format 1 has no "format", "task", "schema" or "readouts", and is binary
 INFERENCE_BATCH = 256
 
 
@@ -44,6 +45,7 @@ class Predictor:
     ) -> None:
         self.scaler, self.recipe, self.device = scaler, recipe, torch.device(device)
         self.task, self.schema = task, schema
+        self.readouts = Readouts()
         self.members: list[nn.Module] = []
 
     def new_member(self) -> nn.Module:
@@ -53,13 +55,21 @@ class Predictor:
         return build_model(channels, static, self.recipe, starting_outputs=starts).to(self.device)
 
     def prepare(self, samples: Samples | Batch) -> Samples:
-        """Scale samples for the members.
+        """Narrow wide embeddings, and scale the samples for the members.
 
         Args:
             samples: Unscaled `fk.data.Samples`, or a batch from `fk.data.collate`.
         """
         samples = samples if isinstance(samples, Samples) else Samples.from_batch(samples)
-        return self.scaler(samples).map(with_magnitudes).to(self.device)
+        return self.scale(self.readouts(samples))
+
+    def scale(self, narrowed: Samples) -> Samples:
+        """The second half of `prepare`.
+
+        Args:
+            narrowed: Samples whose wide embeddings are narrowed already.
+        """
+        return self.scaler(narrowed).map(with_magnitudes).to(self.device)
 
     def logits(self, prepared: Samples) -> Tensor:
         """The members' mean raw outputs, on the CPU: [N] for one output, and otherwise [N, O].
@@ -105,6 +115,7 @@ class Predictor:
             "recipe": dataclasses.asdict(self.recipe),
             "task": dataclasses.asdict(self.task),
             "schema": None if self.schema is None else self.schema.to_dict(),
+            "readouts": self.readouts.state_dict(),
             "scaler": self.scaler.state_dict(),
             "members": [host_state(member) for member in self.members],
         }
@@ -143,6 +154,7 @@ class Predictor:
         task = Task(**state.get("task", {}))
         schema = None if state.get("schema") is None else Schema.from_dict(state["schema"])
         predictor = cls(Scaler(state["scaler"]), Recipe(**state["recipe"]), "cpu", task, schema)
+        predictor.readouts = Readouts(state.get("readouts"))
         with torch.random.fork_rng(devices=[]):
             for weights in state["members"]:
                 predictor.members.append(predictor.new_member().eval())
@@ -151,7 +163,7 @@ class Predictor:
 
     def _blank_record(self) -> Record:
         """A record with no observation that still tells the model the size of the batch."""
-        name, channels = next(iter(self.scaler.channels.items()))
+        name, channels = next(iter((self.scaler.channels | self.readouts.widths).items()))
         gaps = [torch.nan] * channels
         return {name: gaps if name in self.scaler.static else ([0], [gaps])}
 
