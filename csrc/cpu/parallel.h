@@ -117,7 +117,8 @@ void parallel_tasks(int64_t tasks, MakeScratch&& make_scratch, Body&& body) {
 
 template <class Body>
 void parallel_tasks(int64_t tasks, Body&& body) {
-  parallel_tasks(tasks, [] { return 0; }, [&](int64_t task, int) { body(task); });
+  parallel_tasks(
+      tasks, [] { return 0; }, [&](int64_t task, int) { body(task); });
 }
 
 // Runs body(i, scratch) for each i in [0, count), in runs long enough to be worth a thread's while.
@@ -132,7 +133,8 @@ void parallel_for(int64_t count, int64_t cost, MakeScratch&& make_scratch, Body&
 
 template <class Body>
 void parallel_for(int64_t count, int64_t cost, Body&& body) {
-  parallel_for(count, cost, [] { return 0; }, [&](int64_t i, int) { body(i); });
+  parallel_for(
+      count, cost, [] { return 0; }, [&](int64_t i, int) { body(i); });
 }
 
 }  // namespace fk::FK_ISA

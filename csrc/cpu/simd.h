@@ -37,9 +37,17 @@ FK_INLINE IntVec lane_numbers() {
   return numbers;
 }
 
-// Both give b where either is NaN.
+// Both give b where either is NaN. Beside a constant, GCC would make two instructions of a `?:`.
+#if defined(__AVX512F__)
+FK_INLINE Vec max(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+FK_INLINE Vec min(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+#elif defined(__AVX2__)
+FK_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+FK_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
 FK_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 FK_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+#endif
 FK_INLINE Vec abs(Vec x) { return (Vec)((UintVec)x & 0x7fffffffu); }
 
 template <class Merge>

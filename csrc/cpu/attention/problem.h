@@ -15,7 +15,7 @@
 
 #include "cpu/attention/rows.h"
 #include "cpu/dropout.h"
-#include "cpu/outer_products.h"
+#include "cpu/product.h"
 
 namespace fk::FK_ISA::attention {
 

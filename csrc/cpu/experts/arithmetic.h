@@ -3,7 +3,7 @@
 //   across(row, next, count)   one word for each column of kDepth rows; `next` may be null
 #pragma once
 
-#include "cpu/outer_products.h"
+#include "cpu/product.h"
 
 #ifdef __AVX512F__
 #include <cpuid.h>

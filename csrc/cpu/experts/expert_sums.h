@@ -29,7 +29,7 @@ class ExpertSums {
 };
 
 // Has products add up to `target`: in place if it is float32, and otherwise in `scratch`.
-inline Result summing_to(const Matrix& target, const Tile& scratch) {
+inline Result summing_to(const Matrix& target, const ScratchMatrix& scratch) {
   if (!target || target.dtype == DType::kFloat32) return {target};
   return {scratch.shaped(target.rows, target.columns), false, target};
 }

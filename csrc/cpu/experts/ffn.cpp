@@ -1,7 +1,5 @@
 #include "cpu/experts/ffn.h"
 
-#include "cpu/experts/multiply.h"
-
 namespace fk::FK_ISA::experts {
 namespace {
 
@@ -9,8 +7,8 @@ int64_t block_rows(Weights w2, int64_t width) {
   return w2.columns * (width + w2.rows) <= 1 << 18 ? kShortBlock : kTallBlock;
 }
 
-// A tile of few rows is made wide, so that the weights are read in long stretches.
-int64_t units_in_tile(const Layout& layout, int64_t hidden) {
+// A slab of few rows is made wide, so that the weights are read in long stretches.
+int64_t units_in_slab(const Layout& layout, int64_t hidden) {
   const int64_t short_fit = kShortBlock / std::max<int64_t>(layout.tallest, 1) * 256;
   const int64_t widest = layout.tallest > kShortBlock ? 512 : short_fit;
   return std::clamp<int64_t>(hidden, 1, even_part(hidden, widest, kUnitGroup));
@@ -18,29 +16,29 @@ int64_t units_in_tile(const Layout& layout, int64_t hidden) {
 
 }  // namespace
 
-Ffn::Ffn(const Wave& wave, In x, In weights, Weights w1, Biases b1, Weights w2, In seed,
+Ffn::Ffn(const TokenChunk& chunk, In x, In weights, Weights w1, Biases b1, Weights w2, In seed,
          double dropout_p, const std::string& activation_name, DType dtype)
-    : wave(wave),
+    : chunk(chunk),
       w1(w1),
       b1(b1),
       w2(w2),
       dtype(dtype),
       activation(activation_named(activation_name)),
       dropout(seed, dropout_p),
-      layout(wave.plan.counts, wave.plan.offsets, wave.plan.rows(), block_rows(w2, x.size[1])),
+      layout(chunk.plan.counts, chunk.plan.offsets, chunk.plan.rows(), block_rows(w2, x.size[1])),
       width(x.size[1]),
       hidden(w2.columns),
       out_width(w2.rows),
       halves(is_gated(activation) ? 2 : 1),
-      tile_units(units_in_tile(layout, hidden)),
+      slab_units(units_in_slab(layout, hidden)),
       tokens(layout.rows),
       row_weights(layout.rows) {
-  const int64_t k = wave.plan.slots.size[1];
-  const float* const own_weights = wave.part_of(weights).as<float>();
+  const int64_t k = chunk.plan.slots.size[1];
+  const float* const own_weights = chunk.part_of(weights).as<float>();
   parallel_for(layout.blocks.size(), 4 * layout.tallest, [&](int64_t block) {
     const Range rows = layout.blocks[block].rows;
     for (int64_t row = rows.first; row < rows.end(); ++row) {
-      const int64_t choice = wave.plan.choice_in(row);
+      const int64_t choice = chunk.plan.choice_in(row);
       tokens[row] = choice / k;
       row_weights[row] = own_weights[choice];
     }
@@ -48,7 +46,7 @@ Ffn::Ffn(const Wave& wave, In x, In weights, Weights w1, Biases b1, Weights w2, 
 }
 
 Matrix Ffn::gathered(In by_token) const {
-  Matrix matrix = matrix_of(wave.part_of(by_token));
+  Matrix matrix = matrix_of(chunk.part_of(by_token));
   matrix.rows = layout.rows;
   matrix.index = tokens.data();
   return matrix;
@@ -64,95 +62,115 @@ bool Ffn::fuses(int64_t most_rows) const {
   return 12 * longest <= total || longest * parameters <= 1 << 23;
 }
 
-HiddenTile::HiddenTile(const Ffn& ffn, bool for_backward)
+HiddenSlab::HiddenSlab(const Ffn& ffn, const Matrix& saved, bool for_backward)
     : ffn_(ffn),
+      saved_(saved),
       for_backward_(for_backward),
-      preactivations_{{ffn.layout.tallest, ffn.tile_units},
-                      {ffn.halves > 1 ? ffn.layout.tallest : 0, ffn.tile_units}},
-      hidden_(for_backward ? ffn.layout.tallest : 0, ffn.tile_units) {}
+      preactivations_{{ffn.layout.tallest, ffn.slab_units},
+                      {ffn.halves > 1 ? ffn.layout.tallest : 0, ffn.slab_units}},
+      hidden_(for_backward ? ffn.layout.tallest : 0, ffn.slab_units) {}
 
-void HiddenTile::move_to(const Block& block, Range units) {
+void HiddenSlab::move_to(const Block& block, Range units) {
   block_ = block;
   units_ = units;
 }
 
-void HiddenTile::compute(const Matrix& x) {
+void HiddenSlab::compute_preactivations(const Matrix& x, const Epilogue* epilogue) const {
   for (int half = 0; half < ffn_.halves; ++half) {
     const Range own = ffn_.preactivations_of(units_, half);
-    const Matrix weight = matrix_of(ffn_.w1, block_.expert).rows_in(own);
-    const Matrix z = preactivations(half), bias = matrix_of(ffn_.b1, block_.expert).columns_in(own);
-    multiply(Product::kOutput, x, weight, {z, false, bias ? z : Matrix{}, bias}, ffn_.dtype);
+    const Result z{
+        float_preactivations(half), false, {}, matrix_of(ffn_.b1, block_.expert).columns_in(own)};
+    multiply(Product::kOutput, x, matrix_of(ffn_.w1, block_.expert).rows_in(own), z, ffn_.dtype,
+             half == ffn_.halves - 1 ? epilogue : nullptr);
   }
 }
 
-void HiddenTile::restore(const Matrix& saved) {
-  for (int half = 0; half < ffn_.halves; ++half)
-    copy(saved.rows_in(block_.rows).columns_in(ffn_.preactivations_of(units_, half)),
-         preactivations(half));
-}
-
-void HiddenTile::save(const Matrix& all) const {
-  for (int half = 0; half < ffn_.halves; ++half)
-    copy(preactivations(half),
-         all.rows_in(block_.rows).columns_in(ffn_.preactivations_of(units_, half)));
-}
-
-void HiddenTile::activate() {
+template <class Function>
+__attribute__((flatten)) void HiddenSlab::activate(Range rows, Range columns) const {
   const Dropout dropout = ffn_.dropout;
-  const Range units = units_;
-  with_activation(ffn_.activation, [&](auto function) {
-    constexpr bool gated = function.kGated;
-    for (int64_t i = 0; i < block_.rows.count; ++i) {
-      float* const z = preactivations(0).row(i);
-      const float* const second = gated ? preactivations(1).row(i) : nullptr;
-      const uint32_t key = dropout.row_key(ffn_.wave.whole_row(block_.rows.first + i));
-      for (int64_t j = 0; j < units.count; j += kLanes) {
-        const int64_t n = units.count - j;
-        Vec value = function(load(z + j, n)).value * dropout.factor(key, units.first + j);
-        if (gated) value *= load(second + j, n);
-        store(z + j, value);
-      }
-    }
-  });
+  const Matrix first = float_preactivations(0), out = hidden();
+  const Matrix second = float_preactivations(Function::kGated);
+  const int64_t first_unit = units_.first;
+  for (int64_t i = rows.first; i < rows.end(); ++i) {
+    const float *const z = first.row(i), *const other = second.row(i);
+    float* const h = out.row(i);
+    const uint32_t key = ffn_.dropout_key(block_.rows.first + i);
+    for_each_vector(columns.count, [&](int64_t start, int64_t n) {
+      const int64_t j = columns.first + start;
+      Vec value = Function{}(load(z + j, n)).value;
+      if (dropout.active) value *= dropout.factor(key, first_unit + j);
+      if (Function::kGated) value *= load(other + j, n);
+      store(h + j, value);
+    });
+  }
 }
 
-void HiddenTile::differentiate(const Matrix& grad, const Matrix& group_sums) {
-  const Matrix weight = matrix_of(ffn_.w2, block_.expert).columns_in(units_);
-  multiply(Product::kInputGrad, grad, weight, {hidden()}, ffn_.dtype);
+void HiddenSlab::forward(const Matrix& x) const {
+  Epilogue epilogue{[this](Range rows, Range columns) {
+    for (int half = 0; half < ffn_.halves && saved_.is_16_bits(); ++half)
+      copy(preactivations(half).part(rows, columns), part_of(saved_, half).part(rows, columns));
+    with_activation(ffn_.activation,
+                    [&](auto function) { activate<decltype(function)>(rows, columns); });
+  }};
+  if (saved_.is_16_bits()) epilogue.reads = part_of(saved_, 0);
+  compute_preactivations(x, &epilogue);
+}
 
+template <class Function>
+__attribute__((flatten)) void HiddenSlab::differentiate(Range rows, Range columns,
+                                                        const Matrix& group_sums) const {
   const Dropout dropout = ffn_.dropout;
-  const Range units = units_;
-  with_activation(ffn_.activation, [&](auto function) {
-    constexpr bool gated = function.kGated;
-    for (int64_t i = 0; i < block_.rows.count; ++i) {
-      float *const z = preactivations(0).row(i), *const h = hidden().row(i);
-      float* const second = gated ? preactivations(1).row(i) : nullptr;
-      float* const sums = group_sums.row(i) + units.first / kUnitGroup;
-      const uint32_t key = dropout.row_key(ffn_.wave.whole_row(block_.rows.first + i));
-      const float row_weight = ffn_.row_weights[block_.rows.first + i];
+  constexpr bool kGated = Function::kGated;
+  const Matrix first = float_preactivations(0), second = float_preactivations(kGated);
+  const Matrix first_grad = preactivations(0), second_grad = preactivations(kGated);
+  const Matrix layer = hidden();  // which holds its own gradient on the way in
+  const int64_t first_unit = units_.first;
+  for (int64_t i = rows.first; i < rows.end(); ++i) {
+    const float *const z = first.row(i), *const other = second.row(i);
+    float *const z_grad = first_grad.row(i), *const other_grad = second_grad.row(i);
+    float *const h = layer.row(i), *const sums = group_sums.row(i);
+    const uint32_t key = ffn_.dropout_key(block_.rows.first + i);
+    const float row_weight = ffn_.row_weights[block_.rows.first + i];
+    for_each_part(columns, kUnitGroup, [&](Range group) {
       Vec sum{};
-      for (int64_t j = 0; j < units.count; j += kLanes) {
-        const int64_t n = units.count - j;
-        const Vec factor = dropout.factor(key, units.first + j), incoming = load(h + j, n);
-        const Vec scaled = incoming * factor * row_weight;
-        auto [value, slope] = function(load(z + j, n));
-        if (gated) {
-          const Vec other = load(second + j, n);
-          store(second + j, scaled * value);
-          value *= other;
-          slope *= other;
+      for_each_vector(group.count, [&](int64_t start, int64_t n) {
+        const int64_t j = group.first + start;
+        auto [value, slope] = Function{}(load(z + j, n));
+        if (dropout.active) {
+          const Vec factor = dropout.factor(key, first_unit + j);
+          value *= factor, slope *= factor;
         }
-        value *= factor;
-        sum += incoming * value;
-        store(z + j, scaled * slope);
+        const Vec incoming = load(h + j, n), scaled = incoming * row_weight;
+        if (kGated) {
+          const Vec multiplier = load(other + j, n);
+          store(other_grad + j, scaled * value);
+          value *= multiplier, slope *= multiplier;
+        }
+        store(z_grad + j, scaled * slope);
         store(h + j, value * row_weight);
-        if (n <= kLanes || (j + kLanes) % kUnitGroup == 0) {
-          sums[j / kUnitGroup] = reduce_sum(sum);
-          sum = Vec{};
-        }
-      }
-    }
-  });
+        sum += incoming * value;
+      });
+      sums[(first_unit + group.first) / kUnitGroup] = reduce_sum(sum);
+    });
+  }
+}
+
+void HiddenSlab::backward(const Matrix& x, const Matrix& grad, const Matrix& group_sums,
+                          float* b1_sums) const {
+  if (!saved_) compute_preactivations(x, nullptr);
+  const auto run = [&](Range rows, Range columns) {
+    for (int half = 0; half < ffn_.halves && saved_.is_16_bits(); ++half)
+      copy(part_of(saved_, half).part(rows, columns), preactivations(half).part(rows, columns));
+    with_activation(ffn_.activation, [&](auto function) {
+      differentiate<decltype(function)>(rows, columns, group_sums);
+    });
+    for (int half = 0; half < ffn_.halves && b1_sums; ++half)
+      add_rows(preactivations(half).part(rows, columns), nullptr,
+               b1_sums + ffn_.preactivations_of(units_, half).first + columns.first);
+  };
+  const Epilogue epilogue{std::cref(run), saved_ ? part_of(saved_, 0) : Matrix{}};
+  const Matrix weight = matrix_of(ffn_.w2, block_.expert).columns_in(units_);
+  multiply(Product::kInputGrad, grad, weight, {hidden()}, ffn_.dtype, &epilogue);
 }
 
 }  // namespace fk::FK_ISA::experts

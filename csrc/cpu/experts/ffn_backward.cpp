@@ -25,12 +25,12 @@ struct Backward {
     return wants_x() || weights_grad.numel() + w1_grad.numel() + b1_grad.numel() > 0;
   }
 
-  void hidden_units(HiddenTile& tile, const Block& block, Range units, const Matrix& x_rows,
-                    const Matrix& grad_rows, const Matrix& group_sums) const {
-    tile.move_to(block, units);
-    saved ? tile.restore(saved) : tile.compute(x_rows);
+  void hidden_units(HiddenSlab& slab, const Block& block, Range units, const Matrix& x_rows,
+                    const Matrix& grad_rows, const Matrix& group_sums, float* b1_sums) const {
+    slab.move_to(block, units);
     // Without its columns, the gradient is not carried back through w2.
-    tile.differentiate(grad_rows.columns_in({0, wants_below_w2() ? ffn.out_width : 0}), group_sums);
+    const Range carried{0, wants_below_w2() ? ffn.out_width : 0};
+    slab.backward(x_rows, grad_rows.columns_in(carried), group_sums, b1_sums);
   }
 
   // A routing weight's gradient is grad . (hidden @ w2.T + b2). The first term is in `group_sums`,
@@ -42,7 +42,7 @@ struct Backward {
       const float* const sums = group_sums.row(i);
       float total = std::accumulate(sums, sums + group_sums.columns, 0.f);
       if (b2) total += dot(grad_rows.rows_in({i, 1}), matrix_of(b2, block.expert));
-      weights_grad.as<float>()[ffn.wave.plan.choice_in(block.rows.first + i)] = total;
+      weights_grad.as<float>()[ffn.chunk.plan.choice_in(block.rows.first + i)] = total;
     }
   }
 
@@ -56,15 +56,15 @@ void Backward::fused(const std::vector<Segment>& segments) const {
   const ExpertSums w2_sums(w2_grad, segments), b2_sums(b2_grad, segments);
 
   struct Scratch {
-    HiddenTile tile;
-    Tile x, grad, x_grad, group_sums, w1_grad, w2_grad;
+    HiddenSlab slab;
+    ScratchMatrix x, grad, x_grad, group_sums, w1_grad, w2_grad;
   };
   const auto make_scratch = [&] {
     const int64_t tallest = ffn.layout.tallest;
     const auto rows_to_narrow = [](Out grad) {
       return grad.dtype == DType::kFloat32 ? 0 : grad.size[1];
     };
-    return Scratch{{ffn, true},
+    return Scratch{{ffn, saved, true},
                    {tallest, ffn.width},
                    {tallest, ffn.out_width},
                    {tallest, ffn.width},
@@ -84,7 +84,7 @@ void Backward::fused(const std::vector<Segment>& segments) const {
     const Range blocks = segments[number].blocks;
     const Result w1_total = summing_to(w1_sums.of_segment(number), scratch.w1_grad);
     const Result w2_total = summing_to(w2_sums.of_segment(number), scratch.w2_grad);
-    HiddenTile& tile = scratch.tile;
+    HiddenSlab& slab = scratch.slab;
 
     for (int64_t i = blocks.first; i < blocks.end(); ++i) {
       const Block& block = ffn.layout.blocks[i];
@@ -98,15 +98,15 @@ void Backward::fused(const std::vector<Segment>& segments) const {
       copy(x.rows_in(block.rows), x_rows);
       copy(grad.rows_in(block.rows), grad_rows);
 
-      for_each_part({0, ffn.hidden}, ffn.tile_units, [&](Range units) {
-        hidden_units(tile, block, units, x_rows, grad_rows, group_sums);
+      for_each_part({0, ffn.hidden}, ffn.slab_units, [&](Range units) {
+        hidden_units(slab, block, units, x_rows, grad_rows, group_sums,
+                     b1_sums.of_segment(number).row(0));
         if (w2_sums)
-          multiply(Product::kWeightGrad, grad_rows, tile.hidden(), w2_term.columns_in(units),
+          multiply(Product::kWeightGrad, grad_rows, slab.hidden(), w2_term.columns_in(units),
                    ffn.dtype);
         for (int half = 0; half < ffn.halves; ++half) {
-          const Matrix z_grad = tile.preactivations(half);
+          const Matrix z_grad = slab.preactivations(half);
           const Range own = ffn.preactivations_of(units, half);
-          if (b1_sums) add_rows(z_grad, nullptr, b1_sums.of_segment(number).row(0) + own.first);
           if (w1_sums)
             multiply(Product::kWeightGrad, z_grad, x_rows, w1_term.rows_in(own), ffn.dtype);
           if (wants_x())
@@ -131,15 +131,16 @@ void Backward::staged() const {
     const Temporary hidden({layout.rows, ffn.hidden}, ffn.dtype);
     const Temporary group_sums({layout.rows, unit_groups()});
     const std::vector<Piece> pieces = share_out(layout.blocks, ffn.hidden, 2 * kUnitGroup);
-    const auto make_tile = [&] { return HiddenTile(ffn, true); };
-    parallel_tasks(pieces.size(), make_tile, [&](int64_t task, HiddenTile& tile) {
+    const auto make_scratch = [&] { return HiddenSlab(ffn, saved, true); };
+    parallel_tasks(pieces.size(), make_scratch, [&](int64_t task, HiddenSlab& slab) {
       const Block& block = layout.blocks[pieces[task].owner];
-      for_each_part(pieces[task].columns, ffn.tile_units, [&](Range units) {
-        hidden_units(tile, block, units, x.rows_in(block.rows), grad.rows_in(block.rows),
-                     matrix_of(group_sums).rows_in(block.rows));
-        tile.save(matrix_of(z_grad));
+      for_each_part(pieces[task].columns, ffn.slab_units, [&](Range units) {
+        hidden_units(slab, block, units, x.rows_in(block.rows), grad.rows_in(block.rows),
+                     matrix_of(group_sums).rows_in(block.rows), nullptr);
+        for (int half = 0; half < ffn.halves; ++half)
+          copy(slab.preactivations(half), slab.part_of(matrix_of(z_grad), half));
         if (w2_grad.numel() > 0)
-          copy(tile.hidden(), matrix_of(hidden).rows_in(block.rows).columns_in(units));
+          copy(slab.hidden(), matrix_of(hidden).rows_in(block.rows).columns_in(units));
       });
     });
     parallel_for(layout.blocks.size(), layout.tallest * ffn.out_width, [&](int64_t i) {
@@ -175,30 +176,30 @@ void ffn_backward(In grad, In x, In weights, Weights w1, Biases b1, Weights w2, 
                   In counts, In offsets, In choices, In seed, In preactivations, double dropout_p,
                   const std::string& activation, Implied, Out x_grad, Out weights_grad, Out w1_grad,
                   Out b1_grad, Out w2_grad, Out b2_grad) {
-  const Waves waves({slots, counts, offsets, choices}, shortest_segment(w1, w2));
+  const TokenChunks chunks({slots, counts, offsets, choices}, shortest_segment(w1, w2));
   const bool wants_x = x_grad.numel() > 0;
-  const Temporary rows_grad({wants_x ? waves.most_rows() : 0, x.size[1]}, x_grad.dtype);
-  // The first wave's sums go to part 0, to which each later wave's part 1 is added.
-  const int64_t parts = waves.count() > 1 ? 2 : 0;
+  const Temporary rows_grad({wants_x ? chunks.most_rows() : 0, x.size[1]}, x_grad.dtype);
+  // The first chunk's sums go to part 0, to which each later chunk's part 1 is added.
+  const int64_t parts = chunks.count() > 1 ? 2 : 0;
   const Gradient sums[] = {{w1_grad, parts}, {b1_grad, parts}, {w2_grad, parts}, {b2_grad, parts}};
-  for (int64_t number = 0; number < waves.count(); ++number) {
-    const Wave wave = waves[number];
-    const Ffn ffn(wave, x, weights, w1, b1, w2, seed, dropout_p, activation, grad.dtype);
+  for (int64_t number = 0; number < chunks.count(); ++number) {
+    const TokenChunk chunk = chunks[number];
+    const Ffn ffn(chunk, x, weights, w1, b1, w2, seed, dropout_p, activation, grad.dtype);
     const auto part = [&](int i) { return Output{sums[i].part(number > 0)}; };
-    const Matrix saved = wave.rows_of(matrix_of(preactivations));
+    const Matrix saved = chunk.rows_of(matrix_of(preactivations));
     const Backward pass{ffn,
                         b2,
                         ffn.gathered(grad),
                         ffn.gathered(x),
                         saved,
                         matrix_of(rows_grad),
-                        wave.part_of(weights_grad),
+                        chunk.part_of(weights_grad),
                         part(0),
                         part(1),
                         part(2),
                         part(3)};
     pass.run();
-    if (wants_x) sum_choices(rows_grad, {}, wave.plan.slots, wave.part_of(x_grad));
+    if (wants_x) sum_choices(rows_grad, {}, chunk.plan.slots, chunk.part_of(x_grad));
     if (number > 0)
       for (const Gradient& sum : sums) sum.finish();
   }

@@ -6,11 +6,11 @@
 namespace fk::FK_ISA::experts {
 namespace {
 
-constexpr int64_t kTileFloats = kTallBlock * 512;
+constexpr int64_t kScratchFloats = kTallBlock * 512;
 
-// The widest tile for blocks of this height: few rows want long stretches of memory.
-int64_t tile_width(const Layout& layout, int64_t columns) {
-  const int64_t fitting = kTileFloats / std::max<int64_t>(layout.tallest, 32) / 256 * 256;
+// The widest scratch for blocks of this height: few rows want long stretches of memory.
+int64_t scratch_width(const Layout& layout, int64_t columns) {
+  const int64_t fitting = kScratchFloats / std::max<int64_t>(layout.tallest, 32) / 256 * 256;
   return std::max<int64_t>(1, std::min(columns, even_part(columns, fitting, 64)));
 }
 
@@ -19,13 +19,13 @@ int64_t tile_width(const Layout& layout, int64_t columns) {
 void multiply_rows(const Layout& layout, Product product, const Matrix& a, Weights weight,
                    Biases bias, const Matrix& out, DType dtype) {
   const std::vector<Piece> pieces = share_out(layout.blocks, out.columns, 128);
-  const int64_t width = tile_width(layout, out.columns);
-  const auto make_tile = [&] { return Tile(layout.tallest, width); };
-  parallel_tasks(pieces.size(), make_tile, [&](int64_t task, const Tile& tile) {
+  const int64_t width = scratch_width(layout, out.columns);
+  const auto make_scratch = [&] { return ScratchMatrix(layout.tallest, width); };
+  parallel_tasks(pieces.size(), make_scratch, [&](int64_t task, const ScratchMatrix& scratch) {
     const Block& block = layout.blocks[pieces[task].owner];
     const Matrix matrix = matrix_of(weight, block.expert);
     for_each_part(pieces[task].columns, width, [&](Range columns) {
-      const Result result{tile.shaped(block.rows.count, columns.count), false,
+      const Result result{scratch.shaped(block.rows.count, columns.count), false,
                           out.rows_in(block.rows).columns_in(columns),
                           matrix_of(bias, block.expert).columns_in(columns)};
       const bool forward = product == Product::kOutput;
@@ -44,17 +44,19 @@ void sum_gradients(const Layout& layout, const Matrix& grad, const Matrix& input
 
   // A piece's columns are those of `grad`, which are rows of the weight.
   const std::vector<Piece> pieces = share_out(segments, grad.columns, 48);
-  const int64_t width = tile_width(layout, input.columns);
-  const int64_t height = std::clamp<int64_t>(round_up(kTileFloats / width, 48), 48, kTallBlock);
+  const int64_t width = scratch_width(layout, input.columns);
+  const int64_t height = std::clamp<int64_t>(round_up(kScratchFloats / width, 48), 48, kTallBlock);
   const bool narrowed = weight_grad.dtype != DType::kFloat32;
-  const auto make_tile = [&] { return Tile(narrowed ? std::min(height, grad.columns) : 0, width); };
-  parallel_tasks(pieces.size(), make_tile, [&](int64_t task, const Tile& tile) {
+  const auto make_scratch = [&] {
+    return ScratchMatrix(narrowed ? std::min(height, grad.columns) : 0, width);
+  };
+  parallel_tasks(pieces.size(), make_scratch, [&](int64_t task, const ScratchMatrix& scratch) {
     const int64_t number = pieces[task].owner;
     const Range blocks = segments[number].blocks;
     for_each_part(pieces[task].columns, height, [&](Range outputs) {
       for_each_part({0, weight_sums ? input.columns : 0}, width, [&](Range inputs) {
         const Result total =
-            summing_to(weight_sums.of_segment(number).rows_in(outputs).columns_in(inputs), tile);
+            summing_to(weight_sums.of_segment(number).rows_in(outputs).columns_in(inputs), scratch);
         for (int64_t i = blocks.first; i < blocks.end(); ++i) {
           const Range rows = layout.blocks[i].rows;
           const Matrix left = grad.rows_in(rows).columns_in(outputs);
@@ -105,13 +107,13 @@ void add_weight_gradient(In grad, In rows, In total) {
   constexpr int64_t kHeight = 96, kWidth = 2048;
   const int64_t down = ceil_div(total.size[0], kHeight), across = ceil_div(total.size[1], kWidth);
   const bool narrow = total.dtype != DType::kFloat32;
-  const auto make_tile = [&] { return Tile(narrow ? kHeight : 0, kWidth); };
-  parallel_tasks(down * across, make_tile, [&](int64_t task, const Tile& tile) {
+  const auto make_scratch = [&] { return ScratchMatrix(narrow ? kHeight : 0, kWidth); };
+  parallel_tasks(down * across, make_scratch, [&](int64_t task, const ScratchMatrix& scratch) {
     const int64_t top = task / across * kHeight, left = task % across * kWidth;
     const Range outputs{top, std::min(kHeight, total.size[0] - top)};
     const Range inputs{left, std::min(kWidth, total.size[1] - left)};
     const Matrix own = matrix_of(total).rows_in(outputs).columns_in(inputs);
-    Result sum = summing_to(own, tile);
+    Result sum = summing_to(own, scratch);
     if (narrow) copy(own, sum.sums);
     sum.add = true;
     multiply(Product::kWeightGrad, matrix_of(grad).columns_in(outputs),

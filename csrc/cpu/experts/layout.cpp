@@ -1,6 +1,6 @@
 #include "cpu/experts/layout.h"
 
-#include "cpu/experts/microkernels.h"
+#include "cpu/product.h"
 
 namespace fk::FK_ISA::experts {
 

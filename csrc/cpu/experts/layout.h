@@ -7,7 +7,7 @@
 
 namespace fk::FK_ISA::experts {
 
-// Short blocks keep their tiles in the L2 cache. Tall ones pack each weight less often.
+// Short blocks keep their scratch in the L2 cache. Tall ones pack each weight less often.
 constexpr int64_t kShortBlock = 264, kTallBlock = 528;
 
 // Reading a weight takes about as long as multiplying this many rows by it.

@@ -33,9 +33,10 @@ struct Matrix {
   int64_t rows = 0, columns = 0;
   int64_t stride = 0;              // in elements
   const int64_t* index = nullptr;  // if given, row i is stored at row index[i]
-  bool cached = false;             // a Tile's, which products read in place
+  bool cached = false;             // a ScratchMatrix's, which products read in place
 
   explicit operator bool() const { return dtype != DType::kNone; }
+  bool is_16_bits() const { return *this && dtype != DType::kFloat32; }
   int64_t element_bytes() const { return dtype == DType::kFloat32 ? 4 : 2; }
 
   template <class T = float>
@@ -66,6 +67,8 @@ struct Matrix {
     if (data) part.data += range.first * element_bytes();
     return part;
   }
+
+  Matrix part(Range rows, Range columns) const { return rows_in(rows).columns_in(columns); }
 };
 
 // The last two axes of a tensor: one expert's matrix, or the whole tensor if it has only two.
@@ -83,9 +86,9 @@ Matrix matrix_of(const PerExpert<kRank>& all, int64_t expert) {
 }
 
 // One thread's float32 scratch, for matrices up to the given size.
-class Tile {
+class ScratchMatrix {
  public:
-  Tile(int64_t rows, int64_t columns) : memory_(rows * stride_for(columns)) {}
+  ScratchMatrix(int64_t rows, int64_t columns) : memory_(rows * stride_for(columns)) {}
 
   Matrix shaped(int64_t rows, int64_t columns) const {
     char* const data = reinterpret_cast<char*>(memory_.data());

@@ -1,20 +1,24 @@
 #include "cpu/experts/multiply.h"
 
+#include "cpu/experts/dot_products.h"
 #include "cpu/experts/pack.h"
+#include "cpu/experts/prefetch.h"
 
 namespace fk::FK_ISA::experts {
 namespace {
 
 // A pass multiplies [kPassRows, kPassSteps] words by kRightWords, which stay in the L2 cache.
-constexpr int64_t kPassRows = 528, kPassSteps = 256, kRightWords = 256 * 256;
+constexpr int64_t kPassRows = 528, kPassSteps = 256, kRightWords = 256 * panel_steps(kPassSteps);
 constexpr int64_t kLeftWords = (kPassRows + 32) * (kPassSteps + 32);
+constexpr int64_t kStripRows = 48, kPanelWordsInL1 = 4096;
 // With few rows, a pass reads long stretches of the weight: 16 whole rows, or 4,096 of each.
 constexpr int64_t kStreamedRows = 16, kDotDepth = 4096;
 // Up to kLookaheadRows, waiting for a large weight would be much of a product's time. It is then
 // packed in small parts, each fetched during the one before. A part that is cut across the weight's
 // rows is twice as wide, since memory gives short stretches slowly.
-constexpr int64_t kLookaheadRows = 264, kLargeWeight = 1 << 18, kLookaheadWords = 64 * kPassSteps;
-static_assert(kFewRows * Tile::stride_for(kDotDepth) <= kLeftWords);
+constexpr int64_t kLookaheadRows = 264, kLargeWeight = 1 << 18,
+                  kLookaheadWords = 64 * panel_steps(kPassSteps);
+static_assert(kFewRows * ScratchMatrix::stride_for(kDotDepth) <= kLeftWords);
 
 // Kept for the thread's lifetime, since fresh pages would cost more than a small product.
 struct Workspace {
@@ -26,71 +30,71 @@ Workspace& workspace() {
   return space;
 }
 
-// Sends float32 sums to these rows and columns of result.out.
-__attribute__((flatten)) void deliver(const float* sums, int64_t stride, const Result& result,
-                                      Range rows, Range columns) {
-  const int64_t out_stride = result.out.stride;
-  with_float_type(result.out.dtype, [&](auto type) {
-    auto* const out = result.out.row<decltype(type)>(rows.first) + columns.first;
-    for_each_vector(columns.count, [&](int64_t j, int64_t n) {
-      Vec bias{};
-      if (result.bias)
-        with_float_type(result.bias.dtype, [&](auto bias_type) {
-          bias = load(result.bias.row<decltype(bias_type)>(0) + columns.first + j, n);
-        });
-      for (int64_t i = 0; i < rows.count; ++i)
-        store(out + i * out_stride + j, load(sums + i * stride + j, n) + bias, n);
-    });
-  });
+// What one pass multiplies. The right operand's columns from j on are at words + j * column_words.
+template <class T>
+struct Operands {
+  int64_t steps;
+  LeftWords a;
+  RightOf<T> b;
+  int64_t column_words;
+};
+
+// A pass goes through the result in strips of whole rows. Several tiles of a strip share a panel of
+// the right operand if that stays in the L1 cache.
+constexpr int64_t rows_in_strip(int64_t steps) {
+  // Short sums wait for the result's memory, which is fastest along a few rows at a time. With
+  // narrow vectors one tile would be too little work for a call.
+  if (steps < 64) return kLanes < 16 ? 2 * kTileRows : kTileRows;
+  return steps * kTileColumns <= kPanelWordsInL1 ? kStripRows : kTileRows;
 }
 
-void deliver_all(const Result& result) {
-  const Matrix& sums = result.sums;
-  if (result.out) deliver(sums.row(0), sums.stride, result, {0, sums.rows}, {0, sums.columns});
-}
-
-void prefetch_for_writing(const Matrix& out, Range rows, Range columns) {
-  const int64_t size = out.element_bytes();
-  for (int64_t i = rows.first; i < rows.end(); ++i)
-    for (int64_t byte = columns.first * size; byte < columns.end() * size; byte += 64)
-      __builtin_prefetch(out.data + i * out.stride * size + byte, 1);
-}
-
-// The micro-kernel over a whole result. The columns from j on are at b.words + j * column_words.
-// Meanwhile `next` is fetched into the cache.
+// One pass, over these rows and columns of the result. Meanwhile `next` is fetched into the cache.
 template <class Arithmetic, class T>
-__attribute__((flatten)) void fill_tiles(const LeftWords& a, const RightOf<T>& b,
-                                         int64_t column_words, int64_t steps, const Result& result,
-                                         const Matrix& next) {
-  const Matrix& sums = result.sums;
-  Lookahead lookahead(
-      next, ceil_div(sums.rows, kTileRows) * ceil_div(sums.columns, kTileColumns) * steps);
-  alignas(64) float passing[kTileRows * kTileColumns];
-  const bool passes = result.out && !result.add;
-  const int64_t stride = passes ? kTileColumns : sums.stride;
-  for_each_part({0, sums.rows}, kTileRows, [&](Range rows) {
-    const LeftWords left{a.words + rows.first * a.stride, a.stride, a.advance};
-    for_each_part({0, sums.columns}, kTileColumns, [&](Range columns) {
-      const RightOf<T> right{b.words + columns.first * column_words, b.advance};
-      float* const tile = passes ? passing : sums.row(rows.first) + columns.first;
-      if (result.out) prefetch_for_writing(result.out, rows, columns);
-      with_constant<kTileRows>(rows.count, [&](auto height) {
-        const auto fill = [&](auto vectors) {
-          fill_tile<Arithmetic, decltype(height)::value, decltype(vectors)::value>(
-              left, right, steps, tile, stride, columns.count, result.add, lookahead);
-        };
-        if constexpr (std::is_same_v<T, float>)
-          with_constant<kTileVectors>(ceil_div(columns.count, kLanes), fill);
-        else  // read in place, which is only done for whole tiles
-          fill(std::integral_constant<int, kTileVectors>{});
-      });
-      if (result.out) deliver(tile, stride, result, rows, columns);
-    });
+__attribute__((flatten)) void run_pass(const Operands<T>& in, const Result& whole, Range rows,
+                                       Range columns, const Matrix& next,
+                                       const Epilogue* epilogue) {
+  const Result result = whole.rows_in(rows).columns_in(columns);
+  const bool narrows = result.out.is_16_bits();
+  const Matrix& target = result.out ? result.out : result.sums;
+  const int64_t tiles = ceil_div(rows.count, kTileRows) * ceil_div(columns.count, kTileColumns);
+  Prefetch prefetch(next, tiles * in.steps);
+  prefetch.follow(target);
+  if (result.out && result.add) prefetch.follow(result.sums);
+  if (epilogue) prefetch.follow(epilogue->reads.rows_in(rows).columns_in(columns));
+
+  alignas(64) float to_narrow[kStripRows * kTileColumns], wide_bias[kTileColumns];
+  for_each_part({0, rows.count}, rows_in_strip(in.steps), [&](Range strip) {
+    const LeftWords a{in.a.words + strip.first * in.a.stride, in.a.stride, in.a.advance};
+    for (int64_t j = 0; j < columns.count; j += kTileColumns) {
+      const int64_t width = std::min<int64_t>(kTileColumns, columns.count - j);
+      const RightOf<T> b{in.b.words + j * in.column_words, in.b.advance};
+      Panel<T> panel{strip.count, in.steps, width, a, b, to_narrow, kTileColumns, nullptr, 0};
+      if (!narrows) panel.c = target.row(strip.first) + j, panel.c_stride = target.stride;
+      if (result.add) {
+        panel.addend = result.sums.row(strip.first) + j, panel.addend_stride = result.sums.stride;
+      } else if (result.bias) {
+        with_float_type(result.bias.dtype, [&](auto type) {
+          convert(result.bias.row<decltype(type)>(0) + j, wide_bias, width);
+        });
+        panel.addend = wide_bias;
+      }
+      prefetch.move_to(strip.first, j);
+      multiply_panel<Arithmetic>(panel, prefetch);
+      if (narrows)
+        with_float_type(target.dtype, [&](auto type) {
+          auto* const out = target.row<decltype(type)>(strip.first) + j;
+          const int64_t stride = target.stride;
+          for (int64_t i = 0; i < strip.count; ++i)
+            convert(to_narrow + i * kTileColumns, out + i * stride, width);
+        });
+    }
+    if (epilogue) epilogue->run({rows.first + strip.first, strip.count}, columns);
   });
 }
 
 template <class Arithmetic>
-void multiply_packed(Product product, const Matrix& a, const Matrix& b, const Result& result) {
+void multiply_packed(Product product, const Matrix& a, const Matrix& b, const Result& result,
+                     const Epilogue* epilogue) {
   const bool a_turned = product == Product::kWeightGrad, b_turned = product == Product::kOutput;
   const bool streamed = product == Product::kInputGrad && a.rows <= kFewRows;
   const int64_t depth = a_turned ? a.rows : a.columns, width = result.sums.columns;
@@ -121,31 +125,33 @@ void multiply_packed(Product product, const Matrix& a, const Matrix& b, const Re
     const Matrix a_rows = a_turned ? a.columns_in(rows) : a.rows_in(rows);
     for_each_part({0, depth}, pass_depth, [&](Range summed) {
       const int64_t steps = ceil_div(summed.count, Arithmetic::kDepth);
-      const Result term = result.rows_in(rows).for_term(summed, depth);
+      const Result term = result.for_term(summed, depth);
+      const Epilogue* const by_strips = summed.end() == depth && !streamed ? epilogue : nullptr;
       const LeftWords left =
           pack_left<Arithmetic>(a_turned ? a_rows.rows_in(summed) : a_rows.columns_in(summed),
                                 a_turned, space.left.data());
       if (in_place > 0)
         with_float_type(b.dtype, [&](auto type) {
-          const RightOf<decltype(type)> right{b.row<decltype(type)>(summed.first), b.stride};
-          fill_tiles<Floats>(left, right, 1, steps, term.columns_in({0, in_place}),
-                             part_after(summed, {0, in_place}));
+          using T = decltype(type);
+          run_pass<Floats, T>({steps, left, {b.row<T>(summed.first), b.stride}, 1}, term, rows,
+                              {0, in_place}, part_after(summed, {0, in_place}), nullptr);
         });
       if (in_place == width) return;
 
-      const int64_t widest = right_words / steps / kTileColumns * kTileColumns;
+      const int64_t widest = right_words / panel_steps(steps) / kEpilogueColumns * kEpilogueColumns;
+      const Operands<float> packed{
+          steps, left, {space.right.data(), kTileColumns}, panel_steps(steps)};
       for_each_part({in_place, width - in_place}, widest, [&](Range columns) {
         pack_right<Arithmetic>(part_of_b(summed, columns), b_turned, space.right.data());
-        fill_tiles<Arithmetic>(left, RightWords{space.right.data(), kTileColumns}, steps, steps,
-                               term.columns_in(columns), part_after(summed, columns));
+        run_pass<Arithmetic>(packed, term, rows, columns, part_after(summed, columns), by_strips);
       });
     });
   });
+  if (epilogue && streamed) epilogue->run({0, a.rows}, {0, width});
 }
 
 // a @ b.T for a few rows, where transposing the weight would cost more than the product.
-void multiply_by_dots(const Matrix& a, const Matrix& b, const Result& result) {
-  const Matrix& c = result.sums;
+void multiply_by_dots(const Matrix& a, const Matrix& b, const Matrix& c, bool add) {
   for_each_part({0, a.columns}, kDotDepth, [&](Range summed) {
     const LeftWords left = pack_left<Floats>(a.columns_in(summed), false, workspace().left.data());
     with_float_type(b.dtype, [&](auto type) {
@@ -157,33 +163,37 @@ void multiply_by_dots(const Matrix& a, const Matrix& b, const Result& result) {
             dot_products<T, decltype(rows)::value>(
                 {left.words + i * left.stride, left.stride, 1}, b.row<T>(j) + summed.first,
                 b.stride, summed.count, c.row(i) + j, c.stride, gap, ceil_div(c.columns - j, gap),
-                result.add || summed.first > 0);
+                add || summed.first > 0);
           });
     });
   });
-  deliver_all(result);
 }
 
 }  // namespace
 
 void multiply(Product product, const Matrix& a, const Matrix& b, const Result& result,
-              [[maybe_unused]] DType dtype) {
+              [[maybe_unused]] DType dtype, const Epilogue* epilogue) {
   const Matrix& sums = result.sums;
   if (sums.rows == 0 || sums.columns == 0) return;
-  if (a.rows == 0 || a.columns == 0) {
-    for (int64_t i = 0; i < sums.rows && !result.add; ++i)
-      std::fill_n(sums.row(i), sums.columns, 0.f);
-    return deliver_all(result);
-  }
-  const bool few = a.rows <= kFewRows;
+  const bool few = a.rows <= kFewRows, no_terms = a.rows == 0 || a.columns == 0;
   // Each dot product ends in a sum across lanes, which only a long one pays for.
-  if (product == Product::kOutput && few && a.rows * kLanes <= 2 * a.columns)
-    return multiply_by_dots(a, b, result);
+  if (no_terms || (product == Product::kOutput && few && a.rows * kLanes <= 2 * a.columns)) {
+    for (int64_t i = 0; i < sums.rows && !result.add; ++i) {
+      if (result.bias)
+        copy(result.bias, sums.rows_in({i, 1}));
+      else if (no_terms)
+        std::fill_n(sums.row(i), sums.columns, 0.f);
+    }
+    if (!no_terms) multiply_by_dots(a, b, sums, result.add || result.bias);
+    if (result.out) copy(sums, result.out);
+    if (epilogue) epilogue->run({0, sums.rows}, {0, sums.columns});
+    return;
+  }
 #ifdef __AVX512F__
   if (dtype == DType::kBFloat16 && !few && BFloat16Pairs::is_faster())
-    return multiply_packed<BFloat16Pairs>(product, a, b, result);
+    return multiply_packed<BFloat16Pairs>(product, a, b, result, epilogue);
 #endif
-  multiply_packed<Floats>(product, a, b, result);
+  multiply_packed<Floats>(product, a, b, result, epilogue);
 }
 
 }  // namespace fk::FK_ISA::experts

@@ -1,8 +1,8 @@
-// Copies the operands of a product into the words and the order that the micro-kernel reads.
+// Copies the operands of a product into the words and the order that multiply_panel reads.
 #pragma once
 
+#include "cpu/experts/arithmetic.h"
 #include "cpu/experts/matrix.h"
-#include "cpu/experts/microkernels.h"
 
 namespace fk::FK_ISA::experts {
 
@@ -33,12 +33,12 @@ LeftWords pack_left(const Matrix& a, bool transposed, float* words) {
   if (kDepth == 1 && a.cached)
     return transposed ? LeftWords{a.row(0), 1, a.stride} : LeftWords{a.row(0), a.stride, 1};
   if (transposed) {
-    const int64_t advance = Tile::stride_for(a.columns);
+    const int64_t advance = ScratchMatrix::stride_for(a.columns);
     pack_across<Arithmetic>(
         a, [=](int64_t step, int64_t i, Vec packed) { store(words + step * advance + i, packed); });
     return {words, 1, advance};
   }
-  const int64_t depth = a.columns, stride = Tile::stride_for(ceil_div(depth, kDepth));
+  const int64_t depth = a.columns, stride = ScratchMatrix::stride_for(ceil_div(depth, kDepth));
   with_float_type(a.dtype, [&](auto type) {
     using T = decltype(type);
     for (int64_t i = 0; i < a.rows; ++i) {
@@ -52,14 +52,18 @@ LeftWords pack_left(const Matrix& a, bool transposed, float* words) {
   return {words, stride, 1};
 }
 
+// Each panel of a packed right operand has a spare step, or all would start in the same cache sets.
+constexpr int64_t panel_steps(int64_t steps) { return steps + 1; }
+
 // `b` is [depth, columns], or [columns, depth] if `transposed`. It becomes panels
 // [steps, kTileColumns], one after another, in which the last vector is padded with zeros.
 template <class Arithmetic>
-void pack_right(const Matrix& b, bool transposed, float* words) {
+__attribute__((noinline, flatten)) void pack_right(const Matrix b, bool transposed, float* words) {
   constexpr int kDepth = Arithmetic::kDepth;
   const int64_t depth = transposed ? b.columns : b.rows, steps = ceil_div(depth, kDepth);
   const auto put = [=](int64_t step, uint64_t j, Vec packed) {
-    store(words + (j / kTileColumns * steps + step) * kTileColumns + j % kTileColumns, packed);
+    store(words + (j / kTileColumns * panel_steps(steps) + step) * kTileColumns + j % kTileColumns,
+          packed);
   };
   if (!transposed) return pack_across<Arithmetic>(b, put);
 
