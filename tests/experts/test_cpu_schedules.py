@@ -22,10 +22,10 @@ from tests.support.targets import CPU, OLDER_CPUS, on_targets
 PROBLEMS = {
     "fused, an expert in several segments": ([1900, 0, 300, 1], 9, 20, 7),
     "fused, several blocks in a segment": ([280] * 13, 70, 20, 75),
-    "fused, several tiles of hidden units": ([140] + [130] * 13, 5, 270, 9),
-    "fused, saved pre-activations": ([20, 3] * 12, 260, 70, 5),
-    "fused, in waves": ([50_000, 0, 52_001, 3], 5, 9, 6),
-    "staged, recomputed": ([600, 0, 21], 70, 550, 33),
+    "fused, several slabs of hidden units": ([140] + [130] * 13, 5, 270, 9),
+    "fused, saved pre-activations": ([20, 3, 61] * 8, 260, 70, 5),
+    "fused, in chunks": ([50_000, 0, 52_001, 3], 5, 9, 6),
+    "staged, recomputed": ([600, 0, 21], 45, 550, 33),
     "staged, an expert in several segments": ([1100, 40], 530, 17, 530),
     "staged, a tall block": ([400], 260, 530, 250),
     "staged, a few rows": ([1, 0, 2, 7, 18], 4130, 35, 4100),
@@ -59,7 +59,7 @@ def test_the_number_of_threads_changes_no_bit(target, set_threads, problem, dtyp
 
 @on_targets(CPU)
 @pytest.mark.parametrize(
-    "problem", ["fused, saved pre-activations", "fused, in waves", "staged, recomputed"]
+    "problem", ["fused, saved pre-activations", "fused, in chunks", "staged, recomputed"]
 )
 @pytest.mark.parametrize("wanted", ["x", "weights", *PARAMETERS])
 def test_one_gradient_alone(target, problem, wanted):
@@ -72,7 +72,7 @@ def test_one_gradient_alone(target, problem, wanted):
 
 @on_targets(CPU)
 @pytest.mark.parametrize("padded", [False, True])
-def test_waves_of_tokens_that_queue_out_of_order(target, padded):
+def test_chunks_of_tokens_that_queue_out_of_order(target, padded):
     tokens = 40_001
     queueing = {"priority": torch.rand(tokens), "fallback": torch.randint(5, (tokens, 1))}
     plan = random_plan("cpu", tokens, 5, 3, capacity=22_000, padded=padded, **queueing)
@@ -84,10 +84,10 @@ def test_waves_of_tokens_that_queue_out_of_order(target, padded):
     ("first_tokens", "hidden"),
     [pytest.param(0, 3, id="empty"), pytest.param(130, 130, id="staged", marks=pytest.mark.slow)],
 )
-def test_saved_preactivations_and_a_short_first_wave(target, first_tokens, hidden):
+def test_saved_preactivations_and_a_short_first_chunk(target, first_tokens, hidden):
     indices = torch.randint(3, (12_000, 12))
     indices[first_tokens:6_000] = -1
-    inputs = ffn_inputs(fk.route(indices, 3), 257, hidden, 2)
+    inputs = ffn_inputs(fk.route(indices, 3), 49, hidden, 2)
     assert_matches_reference(fk.expert_ffn, **inputs, dropout_p=0.2)
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import fusemoe_kernels as fk
 from fusemoe_kernels.accuracy import TOLERANCES, relative_error
+from fusemoe_kernels.ops.experts import functions
 from fusemoe_kernels.ops.experts.functions import ACTIVATIONS
 from fusemoe_kernels.ops.experts.reference import activate
 from tests.experts.cases import (
@@ -28,9 +29,17 @@ WITH_REFERENCE = on_targets(CPU + TRITON + REFERENCE)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_matches_float64_at_odd_sizes(target, dtype, activation):
+def test_every_backend_has_every_activation(target, dtype, activation):
     plan = random_plan(target.device, 40, 3, 2)
     assert_matches_reference(fk.expert_ffn, **ffn_inputs(plan, 37, 41, 19, dtype, activation))
+
+
+@on_targets(CPU)
+def test_an_activation_that_the_cpu_kernels_lack_is_refused(target, monkeypatch):
+    monkeypatch.setattr(functions, "ACTIVATIONS", (*ACTIVATIONS, "mish"))
+    inputs = ffn_inputs(plan_with_counts("cpu", [3]), 8, 8, 8, activation="mish")
+    with pytest.raises(ValueError, match="unknown activation mish"):
+        fk.expert_ffn(**inputs)
 
 
 @EACH_BACKEND
@@ -191,8 +200,9 @@ def test_float16_values_near_30000(target):
 
 
 @EACH_BACKEND
-@pytest.mark.parametrize(("width", "expected_rows"), [(256, 0), (257, 10)])
-def test_only_wide_layers_keep_anything_for_the_backward(target, width, expected_rows):
+@pytest.mark.parametrize(("extra_width", "expected_rows"), [(0, 0), (1, 10)])
+def test_only_wide_layers_keep_anything_for_the_backward(target, extra_width, expected_rows):
+    width = {"native": 48, "triton": 256}[target.backend] + extra_width
     inputs = ffn_inputs(random_plan(target.device, 5, 2, 2), width, 12, 6)
     given = {x.data_ptr() for x in (*inputs.values(), *inputs["plan"]) if torch.is_tensor(x)}
     with torch.autocast(target.device, torch.bfloat16):

@@ -22,17 +22,31 @@ from fusemoe_kernels.runtime.backend import choose_backend
 from fusemoe_kernels.runtime.checks import check_choice, check_number, check_same, to_python
 from fusemoe_kernels.runtime.plain import once_per_signature
 
-ACTIVATIONS = ("gelu", "gelu_tanh", "relu", "silu", "swiglu")
+ACTIVATIONS = tuple(reference.ACTIVATIONS)
 
 
 def grouped_linear(
     rows: Tensor, weight: PerExpert, bias: PerExpert | None, plan: RoutingPlan
 ) -> Tensor:
-    """Apply each expert's Linear layer to its own rows: [rows, in] -> [rows, out].
+    """Apply each expert's Linear layer to its own rows.
 
-    `rows` is laid out as `dispatch` does, `weight` is [E, out, in] and `bias` [E, out] or None.
-    Either may also be a list of the E experts' own tensors, which are read where they lie.
-    Unused rows give 0, and an idle expert's gradient is exactly 0.
+    Put it between `dispatch` and `combine` to build experts that `expert_ffn` does not cover. It
+    keeps nothing but its inputs for the backward pass. Types, autocast, idle experts and lists of
+    tensors are treated as in `expert_ffn`.
+
+    A stack that is stored as `[E, in, out]` is read in place if it is passed as `stored.mT`. On a
+    CPU, a list of weights with 2¹⁸ elements or more each gets its gradients added straight to an
+    existing `.grad`, in one pass and with no memory of their own. Hooks on a weight, and
+    `torch.autograd.grad`, always get the whole gradient.
+
+    Args:
+        rows: `[rows, in]`, laid out as `dispatch` leaves them, packed or padded.
+        weight: `[E, out, in]`, or a list of E tensors `[out, in]` like `nn.Linear.weight`.
+        bias: `[E, out]`, a list of E tensors `[out]`, or None.
+        plan: What `route` returned.
+
+    Returns:
+        `[rows, out]`. An unused row is never read; its result and its gradient are 0.
     """
     _check_linear(rows, summary("weight", weight, "out, in"), summary("bias", bias, "out"), plan)
     check_contents(plan)
@@ -63,15 +77,43 @@ def expert_ffn(
     activation: str = "gelu",
     dropout_p: float = 0.0,
 ) -> Tensor:
-    """Dispatch, linear, activation, dropout, linear and combine, as one: [T, D] -> [T, out].
+    """Dispatch, linear, activation, dropout, linear and combine, as one operation.
 
-    `weights` is [T, k], `w1` [E, hidden, D] and `w2` [E, out, hidden]. The biases [E, hidden] and
-    [E, out] may be None. Each of these four may also be a list of the E experts' own tensors, which
-    are read where they lie. `activation` is "gelu", "gelu_tanh", "relu", "silu" or "swiglu", for
-    which `w1` and `b1` have 2 * hidden rows, the gate's half first.
+    Each of `w1`, `b1`, `w2` and `b2` may also be a list of the E experts' own tensors, such as
+    `[fc.weight for fc in linears]`. Those share a shape, a dtype and a device, may be frozen or
+    repeated, and are read where they lie. One that is not contiguous is copied on each call.
 
-    A dropped choice adds nothing, and an idle expert's gradient is exactly 0. Under autocast,
-    float32 parameters are read as they are, and the result has autocast's dtype.
+    `x` and the parameters share one dtype: float32, bfloat16 or float16. Sums are float32, and
+    float64 runs on the reference. Under autocast they may mix those three: the result has
+    autocast's dtype, each gradient has that of its own tensor, and no 16-bit copy of a parameter is
+    kept. In 16 bits the pre-activations, the hidden layer and each expert's output may be rounded,
+    as between PyTorch's own layers, so in float16 they must stay below 65,504.
+
+    What takes no part affects no result, even if it holds NaN. A dropped choice adds nothing and
+    its weight's gradient is 0. An idle expert's gradient is exactly 0, never None; gradients are
+    dense, however few experts were active.
+
+    The backward pass keeps the pre-activations, `[rows, rows of w1]` in the result's dtype, if D is
+    above 256 on a GPU or 48 on a CPU. Narrower layers compute them again. A second derivative
+    raises, unless the forward pass ran inside `use_backend("reference")`.
+
+    Args:
+        x: `[T, D]`, the tokens.
+        weights: `[T, k]`, each choice's routing weight, in any float dtype.
+        plan: What `route` returned for these tokens.
+        w1: `[E, hidden, D]`, each expert's laid out like `nn.Linear.weight`. For `"swiglu"` it has
+            `2 * hidden` rows, the gate's half first.
+        b1: `[E, rows of w1]`, or None.
+        w2: `[E, out, hidden]`.
+        b2: `[E, out]`, or None.
+        activation: `"gelu"` (the erf form), `"gelu_tanh"`, `"relu"`, `"silu"`, or `"swiglu"`, which
+            is `silu(first half) * second half`.
+        dropout_p: The probability of dropping a hidden unit. It always applies, so pass 0 for
+            evaluation. Each choice gets its own mask, which follows `torch.manual_seed`, is
+            replayed by checkpointing, and is never stored.
+
+    Returns:
+        `[T, out]`, the weighted sum of each token's experts. A token with no choice left gives 0.
     """
     dropout_p = to_python(dropout_p)
     layers: Any
@@ -119,11 +161,11 @@ def _check_ffn(
     units, width = _check_layer("w1", w1, "b1", b1, "x", x, plan)
     _, hidden = _check_layer("w2", w2, "b2", b2, "x", x, plan)
     check_same("input width", "w1", width, "x", x.shape[1])
-    if activation != "swiglu":
+    if activation not in reference.GATED_ACTIVATIONS:
         check_same("hidden size", "w1", units, "w2", hidden)
     elif units != 2 * hidden:
         raise ValueError(
-            f"with swiglu, w1 must have twice the hidden size of w2, got {units} and {hidden}"
+            f"with {activation}, w1 must have twice the hidden size of w2, got {units} and {hidden}"
         )
 
 

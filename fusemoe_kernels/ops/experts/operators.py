@@ -1,4 +1,4 @@
-"""The expert operators. RoutingPlan is the glossary of their index arrays.
+"""The expert operators. __init__.py has the glossary of their index arrays.
 
 `dtype` is that of the result, and the narrowest that the products may round their operands to. In
 a backward operator it is `grad.dtype`. Under autocast each floating input may have a dtype of its
@@ -13,7 +13,6 @@ from fusemoe_kernels.runtime.backend import Family
 from fusemoe_kernels.runtime.kernel_op import empty_beside, empty_gradients, kernel_op
 
 EXPERTS = Family("experts", "triton", "fusemoe_kernels.ops.experts.gpu.launchers")
-NARROW_WIDTH = 256  # up to this width of x, the backward pass recomputes the hidden layer
 
 
 @kernel_op(EXPERTS)
@@ -70,7 +69,7 @@ def ffn_forward(
     """The output [T, out], and the pre-activations [rows, w1 rows], or [0, w1 rows] without `keep`.
 
     `weights` is float32. Dropout hashes the plan's row and the hidden unit. The pre-activations
-    include b1, and their unused rows are 0.
+    include b1. Each backend orders their rows in its own way, and sets the unused ones to 0.
     """
     return (
         empty_beside(x, dtype, x.shape[0], w2[0].shape[-2]),

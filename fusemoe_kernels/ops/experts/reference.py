@@ -1,5 +1,8 @@
 """The expert products in plain PyTorch."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,6 +12,23 @@ from fusemoe_kernels.ops.routing.plan import RoutingPlan
 from fusemoe_kernels.ops.routing.reference import combine, dispatch
 from fusemoe_kernels.runtime.autograd import autocast_dtype, no_autocast, sum_dtype
 from fusemoe_kernels.runtime.dropout import draw_seed, keep_mask, keep_scale
+
+
+class Activation(NamedTuple):
+    function: Callable[[Tensor], Tensor]
+    gated: bool = False  # the function's result is multiplied by a second pre-activation
+
+
+# The names that `expert_ffn` accepts. The other backends' lists are in gpu/activations.py and
+# csrc/cpu/experts/activation.h.
+ACTIVATIONS = {
+    "gelu": Activation(F.gelu),
+    "gelu_tanh": Activation(lambda z: F.gelu(z, approximate="tanh")),
+    "relu": Activation(F.relu),
+    "silu": Activation(F.silu),
+    "swiglu": Activation(F.silu, gated=True),
+}
+GATED_ACTIVATIONS = tuple(name for name, activation in ACTIVATIONS.items() if activation.gated)
 
 
 def grouped_linear(
@@ -39,13 +59,12 @@ def expert_ffn(
 
 
 def activate(z: Tensor, activation: str) -> Tensor:
-    """One of the activations of `expert_ffn`. "swiglu" halves the last axis."""
-    if activation == "swiglu":
-        gate, value = z.chunk(2, -1)
-        return F.silu(gate) * value
-    if activation == "gelu_tanh":
-        return F.gelu(z, approximate="tanh")
-    return getattr(F, activation)(z)
+    """One of the activations of `expert_ffn`. A gated one halves the last axis."""
+    function, gated = ACTIVATIONS[activation]
+    if not gated:
+        return function(z)
+    gate, value = z.chunk(2, -1)
+    return function(gate) * value
 
 
 def _linear(rows: Tensor, weight: PerExpert, bias: PerExpert | None, plan: RoutingPlan) -> Tensor:

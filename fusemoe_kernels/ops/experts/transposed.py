@@ -22,26 +22,35 @@ def transposed_product(rows: Tensor, weight: Tensor, plan: RoutingPlan, backend:
 
 class _TransposedProduct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, stored: Tensor, *rest: Any) -> Tensor:
-        counts, offsets, choices, backend = rest
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        stored: Tensor,
+        counts: Tensor,
+        offsets: Tensor,
+        choices: Tensor,
+        backend: str,
+    ) -> Tensor:
         groups = counts, offsets, choices
         save(ctx, backend, rows, stored, *groups)
         unread = rows.new_empty(rows.shape[0], stored.shape[2])  # it only gives the result's shape
-        return operators.grouped_product_backward(
+        out, _, _ = operators.grouped_product_backward(
             backend, rows, unread, [stored], [], *groups, [True, False, False]
-        )[0]
+        )
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, stored, counts, offsets, choices = saved(ctx)
         groups = counts, offsets, choices
         rows_grad = stored_grad = None
-        if ctx.needs_input_grad[0]:
+        for_rows, for_stored, *_ = ctx.needs_input_grad
+        if for_rows:
             rows_grad = operators.grouped_product(
                 ctx.backend, grad, [stored], [], *groups, grad.dtype
             )
-        if ctx.needs_input_grad[1]:
-            stored_grad = operators.grouped_product_backward(
+        if for_stored:
+            _, stored_grad, _ = operators.grouped_product_backward(
                 ctx.backend, rows, grad, [stored], [], *groups, [False, True, False]
-            )[1]
+            )
         return for_each_input(ctx, (rows_grad, stored_grad))
