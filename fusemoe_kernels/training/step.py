@@ -52,8 +52,9 @@ class TrainingStep:
             self._parameters, _views(self._weights, self._parameters), strict=True
         ):
             parameter.data = view.copy_(parameter.detach())
+        self._by_group = self._weights.split(sizes)
         for group, weights, grad in zip(
-            groups, self._weights.split(sizes), self._grad.split(sizes), strict=True
+            groups, self._by_group, self._grad.split(sizes), strict=True
         ):
             weights.grad = grad
             group["params"] = [weights]
@@ -93,14 +94,16 @@ class TrainingStep:
                 loss.add_(self._backward(inputs, labels), alpha=len(labels) / size)
                 grad.add_(self._grad, alpha=len(labels) / size)
             self._grad.copy_(grad)
-        norm = torch.linalg.vector_norm(self._grad)
-        self._grad.div_(norm.div_(self.recipe.max_grad_norm).clamp_min_(1))
+        nn.utils.clip_grad_norm_(self._by_group, self.recipe.max_grad_norm)
         self.optimizer.step()
+        # torch's AveragedModel walks both models' parameters, and takes 15 times as long.
         self._average.lerp_(self._weights, 1 - self.recipe.average_decay)
         return loss
 
     def averaged_model(self) -> nn.Module:
         """A copy of the model in eval mode, with the running average of its weights."""
+        if not self.optimizer.state:
+            raise ValueError("there is no average before the first step")
         steps = int(next(iter(self.optimizer.state.values()))["step"])
         average = self._average / (1 - self.recipe.average_decay**steps)  # it started from 0
         averaged = {
