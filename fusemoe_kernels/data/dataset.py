@@ -102,7 +102,7 @@ def read_tables(
     from fusemoe_kernels.data.tables.labels import labels_for_all, read_labels
     from fusemoe_kernels.data.tables.summary import describe
 
-    max_codes, task, time_format = map(to_python, (max_codes, task, time_format))
+    max_codes, task, time_format = to_python(max_codes), to_python(task), to_python(time_format)
     check_int("max_codes", max_codes, 1)
     if task is not None:
         check_choice("task", task, TASKS)

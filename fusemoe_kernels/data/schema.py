@@ -127,7 +127,8 @@ class Schema:
             if (found := fields.pop("format")) <= FORMAT:
                 modalities = {name: _modality(**own) for name, own in state["modalities"].items()}
                 target = state["target"] and Target(**_with_tuples(state["target"]))
-                return cls(**fields | {"modalities": modalities, "target": target})
+                fields.update(modalities=modalities, target=target)
+                return cls(**fields)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"state must be a Schema's to_dict(), got {error!r}") from None
         raise ValueError(

@@ -126,7 +126,8 @@ def encode(
         lengths, columns = ends - starts, None if modality.width else modality.channels
         starts = (starts + 1) * (lengths > 0)
         if modality.static:
-            values = values[np.append(0, starts)]  # a row for each sample, since ages differ
+            # A row for each sample, since ages differ.
+            values = values[torch.from_numpy(np.append(0, starts))]
             _fill_ages(values[1:], events, modality, subjects, origins)
             lengths = (~values[1:].isnan()).any(1).long().numpy()
             starts = np.arange(1, len(subjects) + 1) * lengths

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -85,7 +85,7 @@ class EventReader:
         roles: Roles,
         clock: Clock,
         labels: Labels | None,
-        categorical: Collection[str],
+        categorical: Iterable[str],
         schema: Schema | None,
     ) -> None:
         self._roles, self._clock, self._labels = roles, clock, labels

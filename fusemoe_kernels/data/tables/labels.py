@@ -56,7 +56,7 @@ def read_labels(
     times = _prediction_times(chunks, roles, clock, columns, schema)
     if times is not None:
         ids["prediction_time"] = clock.as_column(times)
-    values, target = None, schema and schema.target
+    values, target = None, schema.target if schema else None
     if columns:
         parts = [chunk for chunk, _ in chunks]
         target = target or _choose_target(parts, columns, task)

@@ -61,7 +61,7 @@ def read_chunks(argument: str, source: Any, roles: Roles) -> Iterator[tuple[Chun
     for chunk in _chunks(argument, source, roles):
         if (subject := roles.find("subject", chunk.frame.columns)) is None:
             raise roles.missing("subject", chunk.name, chunk.frame.columns)
-        frame = chunk.frame.drop(filter(ROW_NUMBERS.fullmatch, chunk.frame.columns))
+        frame = chunk.frame.drop(own for own in chunk.frame.columns if ROW_NUMBERS.fullmatch(own))
         chunk = dataclasses.replace(chunk, frame=frame)
         if frame[subject].has_nulls():
             chunk = chunk.filter(
@@ -230,7 +230,8 @@ def _header(name: str, lines: list[str], roles: Roles) -> tuple[int, str, list[s
 def _blocks(start: str, file: TextIO) -> Iterator[str]:
     """Whole rows of text. Polars would map the whole file, which all counts as memory in use."""
     while block := start + file.read(CHUNK_CHARACTERS) + file.readline():
-        rest, quotes = [], block.count('"')
+        rest: list[str] = []
+        quotes = block.count('"')
         while quotes % 2 and len(rest) < CHUNK_CELLS and (line := file.readline()):
             rest.append(line)  # the block ends inside a quoted cell
             quotes += line.count('"')
