@@ -89,7 +89,7 @@ def named_modules(argument: str, modules: Mapping[str, nn.Module]) -> nn.ModuleD
 
 def refuse_per_sample_gradients(layer: nn.Module, exempt: nn.Module | None = None) -> None:
     """Opacus takes axis 0 of each module's one input for the sample. Here that would be wrong."""
-    if torch.compiler.is_compiling() or "opacus" not in sys.modules or not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling() or "opacus" not in sys.modules:
         return
     free = set() if exempt is None else set(map(id, exempt.parameters()))
     for weight in layer.parameters() if layer.training else ():

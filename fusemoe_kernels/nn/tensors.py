@@ -13,7 +13,7 @@ def widest(x: Tensor) -> Tensor:
 
 def regroup(x: Tensor, *shape: int) -> Tensor:
     """`reshape`. Merging some of many axes gives torch 2.11 strides that it cannot export."""
-    return x.flatten().view(shape) if exporting() else x.reshape(shape)
+    return x.flatten().view(shape) if exporting() else x.reshape(*shape)
 
 
 def zero_masked(x: Tensor, mask: Tensor | None) -> Tensor:

@@ -60,7 +60,8 @@ class TopKGate(RunningBuffers):
     below the mean count and lowers that of those above it. The counts span all micro-batches, and
     all ranks of DDP, FSDP2 or expert parallelism. The bias stays float32 in a 16-bit model, applies
     in eval mode too, and stands still while the gate and its layer's experts are frozen. A state
-    dict without it loads as a bias of 0.
+    dict without it loads as a bias of 0. If your optimiser holds only copies of the weights, call
+    the gate's `update()` after each step.
 
     Args:
         width: The size of a token.
@@ -139,14 +140,7 @@ class TopKGate(RunningBuffers):
 
     @property
     def rule(self) -> ChoiceRule:
-        return ChoiceRule(
-            normalize=self.normalize,
-            score=self.score,
-            scale=self.scale,
-            selection_bias=self.selection_bias,
-            expert_groups=self.expert_groups,
-            top_groups=self.top_groups,
-        )
+        return ChoiceRule(**self._rule_options())
 
     def reset_parameters(self) -> None:
         """Draw the weights anew, and set the selection bias to 0."""
@@ -172,28 +166,34 @@ class TopKGate(RunningBuffers):
         refuse_per_sample_gradients(self)
         self._check_tokens(x, token_mask)
         noise = self._draw_noise(x, token_mask) if self.noisy and self.training else None
-        options: dict[str, Any] = {
-            "noise": None if noise is None else noise.values,
-            "token_mask": token_mask,
-            "normalize": self.normalize,
-            "score": self.score,
-            "scale": self.scale,
-            "selection_bias": self.selection_bias,
-            "expert_groups": self.expert_groups,
-            "top_groups": self.top_groups,
-        }
+        added = None if noise is None else noise.values
         if (fused := self._features_and_centroids(x, token_mask)) is not None:
             features, centroids = fused
-            options["kind"], options["temperature"] = self.kind, self.temperature
-            gating = topk_gate(features, centroids, self.top_k, **options)
+            gating = topk_gate(  # spelt out, since a call on one token would feel a `**`
+                features,
+                centroids,
+                self.top_k,
+                kind=self.kind,
+                temperature=self.temperature,
+                noise=added,
+                token_mask=token_mask,
+                normalize=self.normalize,
+                score=self.score,
+                scale=self.scale,
+                selection_bias=self.selection_bias,
+                expert_groups=self.expert_groups,
+                top_groups=self.top_groups,
+            )
         else:
             logits = self.compute_logits(zero_masked(x, token_mask)) / self.temperature
-            gating = topk_select(logits, self.top_k, **options)
+            gating = topk_select(
+                logits, self.top_k, noise=added, token_mask=token_mask, **self._rule_options()
+            )
 
         if self.pending and self._learns_from(x):
             self._observe(x, token_mask, gating.indices)
         if self.explore > 0 and self.training:
-            noisy_logits = gating.logits if noise is None else gating.logits + noise.values
+            noisy_logits = gating.logits if added is None else gating.logits + added
             gating = explore_last_choice(gating, noisy_logits, self.explore, self.rule)
         if torch.is_grad_enabled():
             for unused in self._unused_weights():  # a gradient of 0, and not None
@@ -217,6 +217,16 @@ class TopKGate(RunningBuffers):
             if getattr(self, name) != default:
                 shown += f", {name}={getattr(self, name)!r}"
         return shown
+
+    def _rule_options(self) -> dict[str, Any]:
+        return {
+            "normalize": self.normalize,
+            "score": self.score,
+            "scale": self.scale,
+            "selection_bias": self.selection_bias,
+            "expert_groups": self.expert_groups,
+            "top_groups": self.top_groups,
+        }
 
     def _features_and_centroids(
         self, x: Tensor, token_mask: Tensor | None

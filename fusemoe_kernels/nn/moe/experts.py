@@ -13,7 +13,7 @@ from fusemoe_kernels.nn.dropout import dropout
 from fusemoe_kernels.nn.tensors import zero_masked
 from fusemoe_kernels.nn.weights import Device, init_linear, new_parameter
 from fusemoe_kernels.ops.experts.functions import ACTIVATIONS, expert_ffn, grouped_linear
-from fusemoe_kernels.ops.experts.reference import activate
+from fusemoe_kernels.ops.experts.reference import GATED_ACTIVATIONS, activate
 from fusemoe_kernels.ops.routing.functions import combine, dispatch, route
 from fusemoe_kernels.ops.routing.plan import RoutingPlan, check_plan, check_tokens
 from fusemoe_kernels.ops.routing.trust import check_contents, check_padded
@@ -59,7 +59,7 @@ class _Perceptrons(nn.Module):
         self.width, self.hidden, self.num_experts = width, hidden, num_experts
         self.out_features, self.activation, self.dropout = out_features, activation, dropout
 
-        units = 2 * hidden if activation == "swiglu" else hidden
+        units = 2 * hidden if activation in GATED_ACTIVATIONS else hidden
         first = (units,) if self.shares_first_layer else (num_experts, units)
         second = (num_experts, out_features)
         self.w1 = new_parameter(*first, width, device=device, dtype=dtype)

@@ -94,7 +94,7 @@ class MoE(RoutedLayer):
         else:
             check_routing(routing, tokens)
         y, axes = self._mix(tokens, routing), tokens.shapes[""]
-        return y if len(axes) == 1 else y.reshape((*axes, *y.shape[1:])), routing.aux_loss
+        return y if len(axes) == 1 else y.reshape(*axes, *y.shape[1:]), routing.aux_loss
 
     @torch.no_grad()
     def decide(self, x: Tensor, token_mask: Tensor | None = None) -> Routing:

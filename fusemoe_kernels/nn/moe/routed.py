@@ -161,9 +161,10 @@ class RoutedLayer(GatedLayer):
 
     def _choose(self, tokens: Tokens) -> Choice:
         (gate,) = members(self, "gate")
-        x = tokens.x.flatten(1) if tokens.x.ndim > 2 and isinstance(gate, TopKGate) else tokens.x
+        flattens = len(self.token_shape) > 1 and isinstance(gate, TopKGate)
+        x = tokens.x.flatten(1) if flattens else tokens.x
         gating, noise = call_gate(gate, x, tokens.mask)
-        self._check_gating(gating, x.shape[:1])
+        self._check_gating(gating, (x.shape[0],))
         aux_loss = auxiliary_loss(gate, gating, noise, self.balance, self.balance_coef)
         return Choice(gating, None if noise is None else noise.values, aux_loss)
 
