@@ -24,7 +24,7 @@ def to_python(value: Value) -> Value:
     """
     if not isinstance(value, np.generic):
         return value
-    if isinstance(value, np.floating) and not value.is_integer():
+    if isinstance(value, np.floating) and not float(value).is_integer():
         # np.float32(1.1) means 1.1, and not 1.10000002, which would round a capacity up.
         return cast(Value, float(np.format_float_scientific(value)))
     return cast(Value, value.item())
