@@ -22,26 +22,31 @@ class Case(NamedTuple):
     kernels: list  # those that run on sm_90
     dropout_p: float = 0.25
     autocast: torch.dtype | None = None
+    activation: str = "gelu"
 
     def __str__(self):
         dtypes = [str(dtype)[6:] for dtype in (self.dtype, self.autocast) if dtype]
-        return "-".join(map(str, (sum(self.counts), *self.sizes, *dtypes, self.dropout_p)))
+        return "-".join(map(str, (sum(self.counts), *self.sizes, *dtypes, self.activation)))
 
     def inputs(self, device):
         plan = plan_with_counts(device, list(self.counts))
-        return ffn_inputs(plan, *self.sizes, self.dtype) | {"dropout_p": self.dropout_p}
+        inputs = ffn_inputs(plan, *self.sizes, self.dtype, self.activation)
+        return inputs | {"dropout_p": self.dropout_p}
 
 
 ALIGNED = [
     Case(MANY, (64, 136, 40), torch.bfloat16, NARROW),
     Case(MANY, (128, 128, 128), torch.float16, NARROW, dropout_p=0),
-    Case(MANY, (256, 136, 200), torch.bfloat16, RECOMPUTED),
+    Case(MANY, (256, 136, 200), torch.bfloat16, NARROW),
     Case(MANY, (128, 72, 72), torch.float32, NARROW, autocast=torch.float16),
     Case(MANY, (128, 40, 72), torch.float32, RECOMPUTED),
 ]
 CASES = [
     *ALIGNED,
     Case(MANY, (72, 72, 128), torch.bfloat16, NARROW),
+    Case(MANY, (64, 72, 40), torch.float16, NARROW, activation="swiglu"),
+    Case(MANY, (120, 72, 72), torch.float32, NARROW, autocast=torch.float16, activation="swiglu"),
+    Case(MANY, (136, 136, 72), torch.bfloat16, RECOMPUTED, activation="swiglu"),
     Case(MANY, (37, 73, 29), torch.float16, NARROW),
     Case(MANY, (36, 72, 28), torch.float32, NARROW),
     Case(MANY, (132, 64, 8), torch.float32, GENERAL),

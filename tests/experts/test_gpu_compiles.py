@@ -17,11 +17,11 @@ from tests.experts.gpu_cases import CARD_CASES, CASES, GENERAL, MANY, Case, use_
 # The jobs of the tile table, and the kernel that does each.
 KERNELS = {
     "product": "_product_kernel",
-    "broad product": "_product_kernel",
     "hidden gradient": "_hidden_grad_kernel",
     "weight gradient": "_weight_grad_kernel",
     "forward": "_narrow_forward_kernel",
     "backward": "_narrow_backward_kernel",
+    "gated backward": "_narrow_backward_kernel",
 }
 
 
@@ -30,9 +30,10 @@ def run(case, device="cpu"):
         results(fk.expert_ffn, case.inputs(device))
 
 
-def run_large_float32(device="cpu"):
+def run_large(device="cpu"):
     with mock.patch.multiple(tilings, SMALL_PRODUCT=0, CAST_ROWS=32):
         run(Case(MANY, (128, 256, 128), torch.float32, GENERAL), device)
+        run(Case(MANY, (264, 256, 128), torch.bfloat16, GENERAL), device)
 
 
 def tiling_of(options):
@@ -56,8 +57,9 @@ def test_the_cases_take_every_shipped_tile(target, monkeypatch):
         use_card(monkeypatch, architecture)
         run(case, target.device)
     use_card(monkeypatch, 90)
-    run_large_float32(target.device)
-    grouped = [*tilings.GROUPED.items(), *tilings.GROUPED_FEW_ROWS.items()]
+    run_large(target.device)
+    tables = tilings.GROUPED, tilings.GROUPED_BROAD, tilings.GROUPED_FEW_ROWS
+    grouped = [entry for table in tables for entry in table.items()]
     shipped = {(KERNELS[job], tile[:4]) for job, kinds in grouped for tile in kinds.values()}
     for job, kinds in tilings.NARROW.items():
         shipped |= {(KERNELS[job], tile[:4]) for widths in kinds.values() for tile in widths}
@@ -92,7 +94,7 @@ def each_tile_once():
 def every_variant():
     """Each tile with each dtype that reaches it, with swiglu, and with single tf32 products."""
     run_long_cases()
-    run_large_float32()
+    run_large()
     results(fk.expert_ffn, ffn_inputs(random_plan("cpu", 1, 1, 1), 1, 1, 1))
     results(fk.expert_ffn, ffn_inputs(random_plan("cpu", 9, 4096, 3), 8, 8, 8, torch.float16))
     for tokens in 3, 200:

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.gpu, on_targets([Target("triton", "cuda")])]
 REGIMES = pytest.mark.parametrize(
     "sizes",
     [(3072, 128, 512), (3072, 256, 512), (3072, 512, 384), (8, 6144, 256)],
-    ids=["narrow", "recomputed", "general", "few rows"],
+    ids=["narrow", "widest narrow", "general", "few rows"],
 )
 
 

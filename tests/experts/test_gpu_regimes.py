@@ -98,17 +98,17 @@ def test_grouped_linear_splits_both_of_its_products(target, kernels, monkeypatch
 
 @pytest.mark.parametrize("width", [16, 72], ids=["narrow", "general"])
 def test_an_expert_with_most_rows_is_summed_in_pieces(target, monkeypatch, width):
-    spans, new_parts = [], tilings.Groups.new_parts
+    sizes, new_parts = [], tilings.Groups.new_parts
 
-    def recording(groups, gradient, span):
-        spans.extend([span] * (gradient.ndim == 3))
-        return new_parts(groups, gradient, span)
+    def recording(groups, gradient, chunk_rows):
+        sizes.extend([chunk_rows] * (gradient.ndim == 3))
+        return new_parts(groups, gradient, chunk_rows)
 
     monkeypatch.setattr(tilings.Groups, "new_parts", recording)
     plan = plan_with_counts(target.device, [1, 0, 1025, 0])
     assert_matches_reference(fk.expert_ffn, **ffn_inputs(plan, width, 24, 8))
-    assert len(spans) == 2
-    assert max(spans) < 1025 / 2
+    assert len(sizes) == 2
+    assert max(sizes) < 1025 / 2
 
 
 @pytest.mark.parametrize(
@@ -166,6 +166,14 @@ def test_large_products_cast_once_under_autocast_and_recompute_in_float32(
     assert_matches_reference(fk.expert_ffn, **ffn_inputs(plan, 32, 40, 24))
     assert kernels == NARROW + GENERAL
     assert_autocast_matches(fk.grouped_linear, linear_inputs(plan, 32, 24), torch.bfloat16)
+
+
+def test_the_broad_tile_of_large_weight_gradients(target, kernels, monkeypatch):
+    monkeypatch.setattr(tilings, "SMALL_PRODUCT", 0)
+    monkeypatch.setattr(tilings, "CAST_ROWS", 32)
+    inputs = ffn_inputs(plan_with_counts(target.device, [131, 5]), 264, 264, 24, torch.float16)
+    assert_matches_reference(fk.expert_ffn, **inputs)
+    assert kernels == GENERAL
 
 
 @pytest.mark.parametrize("wanted", ["x", "weights", "w1", "b1", "w2", "b2"])

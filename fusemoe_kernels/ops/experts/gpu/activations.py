@@ -92,13 +92,13 @@ def unit_columns(
 ) -> tuple[tl.tensor, ...]:
     """The pre-activations of BU hidden units from `start`, and their mask.
 
-    With two halves, each gate is followed by its value: one product then makes both, and leaves
-    them in the same thread.
+    With two halves, the gates are followed by their values: one product then makes both, and
+    leaves a gate in the same thread as its value.
     """
     if HALVES == 2:
         place = tl.arange(0, 2 * BU)
-        units = start + place // 2
-        columns, column_mask = units + place % 2 * UNITS, units < UNITS
+        units = start + place % BU
+        columns, column_mask = units + place // BU * UNITS, units < UNITS
     else:
         columns, column_mask = block(start, UNITS, BU)
     return columns, column_mask
@@ -108,7 +108,8 @@ def unit_columns(
 def split_halves(z: tl.tensor, HALVES: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The gates and the values of a tile in the order of unit_columns; with one half, z twice."""
     if HALVES == 2:
-        gates, values = tl.split(tl.reshape(z, [z.shape[0], z.shape[1] // 2, 2]))
+        halves = tl.reshape(z, [z.shape[0], 2, z.shape[1] // 2])
+        gates, values = tl.split(tl.permute(halves, 0, 2, 1))
     else:
         gates, values = z, z
     return gates, values

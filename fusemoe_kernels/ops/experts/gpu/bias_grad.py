@@ -9,6 +9,7 @@ from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
 from fusemoe_kernels.runtime.triton_math import store
 
 BIAS_CHUNK_ROWS = 128
+BIAS_COLUMNS = tl.constexpr(64)  # of such a chunk, that a program sums at a step
 
 
 def linear_bias_parts(groups: Groups, grad: Tensor, bias_grad: Tensor | None) -> Tensor | None:
@@ -43,12 +44,12 @@ def output_bias_terms(
     index: tl.tensor,
     SLICES: tl.constexpr,
     OUT: tl.constexpr,
+    BC: tl.constexpr,
 ) -> tl.tensor:
     """On slice `index` of the columns: parts[chunk] = row_weights @ grad[rows].
 
     Returns grad[rows] @ bias[expert] on that slice.
     """
-    BC: tl.constexpr = 4096 // rows.shape[0]
     SLICE: tl.constexpr = triton.cdiv(OUT, SLICES * BC) * BC
     terms = tl.zeros([rows.shape[0]], tl.float32)
     for start in range(index * SLICE, tl.minimum((index + 1) * SLICE, OUT), BC):
@@ -78,4 +79,6 @@ def _linear_bias_kernel(
     if count > 0:
         rows, used = first + tl.arange(0, BM), tl.arange(0, BM) < count
         ones = tl.full([BM], 1.0, tl.float32)
-        output_bias_terms(grad, rows, used, ones, None, expert, parts, chunk, index, BLOCKS, OUT)
+        output_bias_terms(
+            grad, rows, used, ones, None, expert, parts, chunk, index, BLOCKS, OUT, BIAS_COLUMNS
+        )

@@ -137,8 +137,13 @@ def block(start: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl
 
 @triton.jit
 def row_block(first: tl.tensor, count: tl.tensor, BM: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """BM rows, and which of them are used. The others repeat the last, so loads need no mask."""
-    return first + tl.minimum(tl.arange(0, BM), count - 1), tl.arange(0, BM) < count
+    """BM rows, which of them are used, and the rows to read.
+
+    Those repeat the last used row in place of the unused ones, so that loads need no mask. Stores
+    take the plain rows, whose addresses are a constant apart.
+    """
+    steps = tl.arange(0, BM)
+    return first + steps, steps < count, first + tl.minimum(steps, count - 1)
 
 
 @triton.jit
@@ -151,11 +156,18 @@ def source_rows(choices: tl.tensor, rows: tl.tensor, K: tl.constexpr) -> tl.tens
 
 @triton.jit
 def tokens_and_weights(
-    choices: tl.tensor, weights: tl.tensor, rows: tl.tensor, used: tl.tensor, K: tl.constexpr
+    choices: tl.tensor, weights: tl.tensor, read: tl.tensor, used: tl.tensor, K: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The tokens and gate weights of row_block. An unused row weighs 0."""
-    row_choices = tl.load(choices + rows).to(tl.uint32)
+    """The tokens and gate weights of a row_block. An unused row weighs 0."""
+    row_choices = tl.load(choices + read).to(tl.uint32)
     return row_choices // K, tl.load(weights + row_choices, used, 0.0)
+
+
+@triton.jit
+def tile_pointers(
+    matrix: tl.tensor, rows: tl.tensor, columns: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    return (matrix + rows.to(tl.int64) * width)[:, None] + columns[None, :]
 
 
 @triton.jit
@@ -169,8 +181,7 @@ def load_tile(
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """matrix[rows, columns] in DTYPE, and 0 outside the masks."""
-    pointers = (matrix + rows.to(tl.int64) * width)[:, None] + columns[None, :]
-    return _load_masked(pointers, row_mask, column_mask, DTYPE)
+    return load_masked(tile_pointers(matrix, rows, columns, width), row_mask, column_mask, DTYPE)
 
 
 @triton.jit
@@ -188,15 +199,19 @@ def load_rows(
             "mov.b32 $0, $1;", "=r,r", [rows], tl.uint32, is_pure=True, pack=1
         )
     pointers = starts[None, :] + (rows.to(tl.int64) * width)[:, None]
-    return _load_masked(pointers, row_mask, column_mask, DTYPE)
+    return load_masked(pointers, row_mask, column_mask, DTYPE, ".cg")
 
 
 @triton.jit
-def _load_masked(
-    pointers: tl.tensor, row_mask: tl.tensor, column_mask: tl.tensor, DTYPE: tl.constexpr
+def load_masked(
+    pointers: tl.tensor,  # [M, N]
+    row_mask: tl.tensor,  # [M], or None
+    column_mask: tl.tensor,  # [N]
+    DTYPE: tl.constexpr,
+    CACHE: tl.constexpr = "",  # ".cg" keeps numbers that are read once out of the L1 cache
 ) -> tl.tensor:
     mask = column_mask[None, :] if row_mask is None else row_mask[:, None] & column_mask[None, :]
-    return narrow(tl.load(pointers, mask, 0.0), DTYPE)
+    return narrow(tl.load(pointers, mask, 0.0, cache_modifier=CACHE), DTYPE)
 
 
 @triton.jit
@@ -209,8 +224,9 @@ def store_tile(
     WIDTH: tl.constexpr,
     tile: tl.tensor,  # [M, N]
 ) -> None:
-    pointers = (matrix + rows.to(tl.int64) * WIDTH)[:, None] + columns[None, :]
-    store(pointers, tile, row_mask[:, None] & column_mask[None, :])
+    store(
+        tile_pointers(matrix, rows, columns, WIDTH), tile, row_mask[:, None] & column_mask[None, :]
+    )
 
 
 @triton.jit

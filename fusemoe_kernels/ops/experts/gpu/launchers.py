@@ -163,13 +163,10 @@ def _general_backward(
     z_grad: Tensor | None,
 ) -> tuple[Gradients, ChunkRows]:
     """As narrow_backward, at any width."""
-    first = second = weighted = None
-    if grads.w1 is not None:
-        z_grad = groups.new_rows(inputs.w1.shape[1]) if z_grad is None else z_grad
-        first = Layer(z_grad, inputs.x.to(groups.dtype), grads.w1)
-    if grads.w2 is not None:
-        weighted = groups.new_rows(inputs.w2.shape[2])
-        second = Layer(weighted, inputs.grad, grads.w2)
+    z_grad = groups.new_rows(inputs.w1.shape[1]) if z_grad is None else z_grad
+    weighted = groups.new_rows(inputs.w2.shape[2])
+    first = None if grads.w1 is None else Layer(z_grad, inputs.x.to(groups.dtype), grads.w1)
+    second = None if grads.w2 is None else Layer(weighted, inputs.grad, grads.w2)
     parts, bias_chunk_rows = hidden_grad(
         groups, inputs, activation, preactivations, grads, z_grad, weighted
     )

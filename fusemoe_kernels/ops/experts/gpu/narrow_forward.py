@@ -97,10 +97,10 @@ def _narrow_forward_kernel(
     Z: tl.constexpr = UNITS * HALVES
     expert, first, count = locate_chunk(counts, offsets, tl.program_id(0), E, BM)
     if count > 0:
-        rows, used = row_block(first, count, BM)
+        rows, used, read = row_block(first, count, BM)
         d, d_mask = block(0, D, BD)
         o, o_mask = block(0, OUT, BD)
-        x_tile = load_tile(x, source_rows(choices, rows, K), None, d, d_mask, D, DTYPE)
+        x_tile = load_tile(x, source_rows(choices, read, K), None, d, d_mask, D, DTYPE)
         own_w1, own_w2 = expert_pointer(w1, expert, Z * D), expert_pointer(w2, expert, OUT * UNITS)
         total = tl.zeros([BM, BD], tl.float32)
         if seed is not None:

@@ -17,11 +17,13 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
     Groups,
     block,
     load_bias,
+    load_masked,
     load_tile,
     locate_chunk,
     row_block,
     source_rows,
     store_tile,
+    tile_pointers,
 )
 from fusemoe_kernels.ops.experts.gpu.tables import Biases, Weights, expert_pointer
 from fusemoe_kernels.ops.experts.gpu.tilings import Tiling, grouped_tiling, inner_splits
@@ -47,9 +49,8 @@ def product(
     `out` if there is no activation, are set to 0.
     """
     inner, units = source.shape[1], out.shape[1]
-    # Larger tiles would spill in an activation, or on cards whose operands pass through registers.
-    broad = activation.function is None and units > 128 and groups.card.architecture == 90
-    tiling = grouped_tiling("broad product" if broad else "product", groups, weight, source, weight)
+    broad = activation.function is None and units > 128
+    tiling = grouped_tiling("product", groups, weight, source, weight, broad=broad)
     if bias is None and activation.function is None:  # it needs no cap, under which ptxas spills
         tiling = tiling._replace(registers=None)
     choices = groups.choices if gather else None
@@ -139,16 +140,22 @@ def multiply(
     """source[rows, begin:end] @ weight[expert, begin:end, columns], with operands in DTYPE."""
     matrix = expert_pointer(weight, expert, INNER * OUTER)
     total = tl.zeros([rows.shape[0], columns.shape[0]], tl.float32)
+    inner = begin + tl.arange(0, BI)
+    left_at = tile_pointers(source, rows, inner, INNER)
+    if TRANSPOSED:
+        right_at = tile_pointers(matrix, columns, inner, INNER)
+    else:
+        right_at = tile_pointers(matrix, inner, columns, OUTER)
     for start in range(begin, end, BI):
-        inner, inner_mask = block(start, INNER, BI)
-        left = load_tile(source, rows, None, inner, inner_mask, INNER, DTYPE)
+        _, inner_mask = block(start, INNER, BI)
+        left = load_masked(left_at, None, inner_mask, DTYPE)
         if TRANSPOSED:
-            right = tl.trans(
-                load_tile(matrix, columns, column_mask, inner, inner_mask, INNER, DTYPE)
-            )
+            right = tl.trans(load_masked(right_at, column_mask, inner_mask, DTYPE))
         else:
-            right = load_tile(matrix, inner, inner_mask, columns, column_mask, OUTER, DTYPE)
+            right = load_masked(right_at, inner_mask, column_mask, DTYPE)
         total = dot(left, right, total, PRECISION)
+        left_at += BI
+        right_at += BI if TRANSPOSED else BI * OUTER
     return total
 
 
@@ -195,12 +202,12 @@ def _split_product_kernel(
     program = tl.program_id(0)
     expert, first, count = locate_chunk(counts, offsets, program // (BLOCKS * SPLITS), E, BM)
     if count > 0:
-        rows, used = row_block(first, count, BM)
+        rows, used, read = row_block(first, count, BM)
         columns, column_mask = block(program % BLOCKS * BN, OUTER, BN)
         split = program // BLOCKS % SPLITS
         begin = split * SLICE
         total = multiply(
-            source, source_rows(choices, rows, K), weight, expert, columns, column_mask,
+            source, source_rows(choices, read, K), weight, expert, columns, column_mask,
             begin, tl.minimum(begin + SLICE, INNER), INNER, OUTER, TRANSPOSED, BI, DTYPE, PRECISION,
         )  # fmt: skip
         store_tile(partials, rows * SPLITS + split, used, columns, column_mask, OUTER, total)
@@ -257,13 +264,13 @@ def _product_kernel(
                 )
 
     if count > 0:
-        rows, used = row_block(first, count, BM)
+        rows, used, read = row_block(first, count, BM)
         columns, column_mask = unit_columns(start, UNITS, BU, HALVES)
         if partials is not None:
             total = sum_splits(partials, rows, used, columns, column_mask, OUTER, SPLITS)
         else:
             total = multiply(
-                source, source_rows(choices, rows, K), weight, expert, columns, column_mask,
+                source, source_rows(choices, read, K), weight, expert, columns, column_mask,
                 0, INNER, INNER, OUTER, TRANSPOSED, BI, DTYPE, PRECISION,
             )  # fmt: skip
         if bias is not None:

@@ -31,11 +31,12 @@ class Tiling(NamedTuple):
         return {"warps": self.warps, "stages": self.stages, "maxnreg": self.registers}
 
 
-# Tiles go by the kind of operands. "fast" ones have 16 bits, "float32" ones may be rounded as they
-# are read, and "odd" ones have widths that rule out vector loads. "fast" tiles count on sm_90's
-# shared memory and its products, which need no registers for operands: on every other card,
-# "portable" replaces them where it is listed. "large float32" is for sm_90 too: the larger a tile,
-# the more products each split of a float32 number serves.
+# Tilings go by job, and then by the kind of operands:
+#   fast            16 bits on sm_90, whose products read operands from its large shared memory
+#   portable        16 bits on any other card
+#   float32         some are float32, and may be rounded as they are read
+#   large float32   float32 products on sm_90: a larger tile uses each split number more often
+#   odd             their widths rule out vector loads
 _FEW_ROWS_PRODUCT = {
     "fast": Tiling(16, 64, 128, 4, 3),
     "float32": Tiling(16, 64, 64, 4, 3),
@@ -50,15 +51,16 @@ _SQUARE = {
 }
 GROUPED = {
     "product": _SQUARE,
-    "broad product": _SQUARE
-    | {"fast": Tiling(128, 256, 64, 8, 3), "float32": Tiling(128, 64, 32, 4, 3)},
-    "hidden gradient": _SQUARE
-    | {"fast": Tiling(64, 128, 64, 4, 3), "portable": Tiling(64, 128, 64, 8, 3)},
+    "hidden gradient": _SQUARE,
     "weight gradient": _SQUARE | {"float32": Tiling(128, 64, 32, 4, 3)},
+}
+# These replace them on sm_90 where a result is large, and no activation needs the registers.
+GROUPED_BROAD = {
+    "product": {"fast": Tiling(128, 256, 64, 8, 3), "float32": Tiling(128, 64, 32, 4, 3)},
+    "weight gradient": {"fast": Tiling(256, 128, 64, 8, 3)},
 }
 GROUPED_FEW_ROWS = {
     "product": _FEW_ROWS_PRODUCT,
-    "broad product": _FEW_ROWS_PRODUCT,
     "hidden gradient": _FEW_ROWS_PRODUCT,
     "weight gradient": {
         "fast": Tiling(64, 128, 16, 4, 1),
@@ -67,9 +69,10 @@ GROUPED_FEW_ROWS = {
     },
 }
 
-# A narrow tile serves tokens up to its width. Forward, a program takes `height` rows through
+# A narrow tiling serves tokens up to its width. Forward, a program takes `height` rows through
 # `depth` hidden units at a step. Backward, it takes `height` hidden units through `depth` rows at a
-# step. Here "float32" means float32 products, and "mixed" operands are rounded to 16 bits.
+# step. Here "float32" means float32 products, and "mixed" float32 operands rounded to 16 bits.
+# Off sm_90, "portable KIND" replaces KIND. What has no tiling goes to the grouped products.
 _MODEST = (Tiling(64, 64, 32, 4, 2), Tiling(64, 128, 32, 4, 2))
 NARROW = {
     "forward": {
@@ -83,18 +86,25 @@ NARROW = {
             Tiling(128, 128, 64, 8, 2),
             Tiling(64, 256, 32, 4, 2),
         ),
-        "mixed": _MODEST,
+        "mixed": (_MODEST[0], Tiling(128, 128, 64, 8, 2)),
+        "portable mixed": _MODEST,
         "odd": _MODEST,
         "float32": (Tiling(32, 64, 32, 4, 2), Tiling(64, 128, 32, 4, 2)),
         "portable float32": (Tiling(32, 64, 32, 4, 2), Tiling(32, 128, 32, 4, 2)),
     },
     "backward": {
-        "fast": (Tiling(64, 64, 64, 4, 5), Tiling(64, 128, 64, 4, 3)),
+        "fast": (Tiling(64, 64, 64, 4, 5), Tiling(64, 128, 64, 4, 3), Tiling(64, 256, 128, 8, 1)),
         "portable": _MODEST[:1],
-        "mixed": (Tiling(64, 64, 64, 4, 2), Tiling(64, 128, 64, 4, 1)),
+        "mixed": (Tiling(64, 64, 64, 4, 2), Tiling(64, 128, 128, 8, 1)),
         "portable mixed": _MODEST,
         "odd": _MODEST[:1],
         "float32": (Tiling(32, 64, 32, 4, 2),),
+    },
+    # A third weight gradient takes half as many registers again.
+    "gated backward": {
+        "fast": (Tiling(64, 64, 64, 4, 3), Tiling(64, 128, 128, 8, 1)),
+        "mixed": (Tiling(64, 128, 128, 8, 1),),
+        "portable mixed": (),
     },
 }
 
@@ -112,14 +122,20 @@ def is_large(groups: Groups, weight: Weights) -> bool:
     return groups.rows > CAST_ROWS * groups.experts and not is_small(groups, weight)
 
 
-def grouped_tiling(job: str, groups: Groups, layer: Weights, *operands: Tensor | Table) -> Tiling:
-    """`layer` gives the product's size, and `operands` its kind."""
-    tilings = (GROUPED_FEW_ROWS if has_few_rows(groups) else GROUPED)[job]
+def grouped_tiling(
+    job: str, groups: Groups, layer: Weights, *operands: Tensor | Table, broad: bool = False
+) -> Tiling:
+    """`layer` gives the product's size, and `operands` its kind. `broad` allows GROUPED_BROAD."""
     kind = _kind(groups, operands)
-    split = groups.dtype == torch.float32 and groups.constants["PRECISION"] != "tf32"
-    if split and kind == "float32" and groups.card.architecture == 90 and is_large(groups, layer):
-        kind = "large float32"
-    return tilings.get(kind, tilings["fast"])
+    if has_few_rows(groups):
+        return GROUPED_FEW_ROWS[job]["fast" if kind == "portable" else kind]
+    if groups.card.architecture == 90:
+        split = groups.dtype == torch.float32 and groups.constants["PRECISION"] != "tf32"
+        if split and kind == "float32" and is_large(groups, layer):
+            kind = "large float32"
+        if broad and kind in GROUPED_BROAD[job]:
+            return GROUPED_BROAD[job][kind]
+    return GROUPED[job][kind]
 
 
 def narrow_tiling(
@@ -128,8 +144,8 @@ def narrow_tiling(
     """The tiling that keeps the hidden layer on chip, or None if grouped products do better."""
     if has_few_rows(groups) and w1.shape[1] > 2048:
         return None  # a forward program would stream a huge expert through one multiprocessor
-    if job == "backward" and activation.halves > 1:
-        return None  # a third weight gradient does not fit in the registers
+    if job == "backward" and activation.gated:
+        job = "gated backward"
     kind = _kind(groups, (x, w1, w2))
     if groups.dtype == torch.float32:
         if not is_small(groups, w1):
@@ -140,7 +156,7 @@ def narrow_tiling(
     if groups.card.architecture != 90 and f"portable {kind}" in NARROW[job]:
         kind = f"portable {kind}"
     width = max(x.shape[1], w2.shape[1])
-    for tiling in NARROW[job].get(kind, NARROW[job]["fast"]):
+    for tiling in NARROW[job].get(kind, ()):
         if width <= tiling.width:
             return tiling
     return None
@@ -161,7 +177,9 @@ def long_chunk_rows(groups: Groups, programs: int) -> int:
     float32 copy of the weights. More than all rows means no cut.
     """
     processors, share = groups.card.processors, groups.rows // groups.experts
-    if programs >= processors // 2 or groups.rows <= 1024 or share < 128:
+    # Uncut, one expert alone fills half of the card, or a third where all fill it twice over.
+    enough = processors // (3 if programs * groups.experts >= 2 * processors else 2)
+    if programs >= enough or groups.rows <= 1024 or share < 128:
         return groups.rows + 1
     chunks = max(2 * processors // (max(programs, 1) * groups.experts), 1)
     # Half a chunk of slack, so that an expert just above its share needs no further chunk.

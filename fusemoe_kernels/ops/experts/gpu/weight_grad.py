@@ -14,7 +14,7 @@ from fusemoe_kernels.ops.experts.gpu.groups import (
     source_rows,
     store_tile,
 )
-from fusemoe_kernels.ops.experts.gpu.tilings import grouped_tiling, long_chunk_rows
+from fusemoe_kernels.ops.experts.gpu.tilings import grouped_tiling, is_large, long_chunk_rows
 from fusemoe_kernels.runtime.triton_launch import ceil_div, launch
 from fusemoe_kernels.runtime.triton_products import dot
 
@@ -37,7 +37,9 @@ def weight_grad_parts(
     one, other = first or second, second or first  # a missing layer gets no programs
     if one is None or other is None:
         return None, None, 1
-    tiling = grouped_tiling("weight gradient", groups, one.gradient, *one[:2], *other[:2])
+    operands = one.left, one.right, other.left, other.right
+    broad = is_large(groups, one.gradient) and min(one.left.shape[1], other.left.shape[1]) > 128
+    tiling = grouped_tiling("weight gradient", groups, one.gradient, *operands, broad=broad)
     if gather:  # Triton shares the stages between the indices and the rows that they point to
         tiling = tiling._replace(stages=2 * tiling.stages - 1)
     first_blocks, second_blocks = (
@@ -54,9 +56,11 @@ def weight_grad_parts(
     launch(
         _weight_grad_kernel,
         groups.chunks(chunk_rows) * (first_blocks + second_blocks),
-        *one[:2],
+        one.left,
+        one.right,
         first_parts,
-        *other[:2],
+        other.left,
+        other.right,
         second_parts,
         groups.counts,
         groups.offsets,
