@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from fusemoe_kernels.data.samples import Samples
 from fusemoe_kernels.data.scaler import Scaler
 from fusemoe_kernels.runtime.checks import check_int, to_python
+from fusemoe_kernels.training.calibration import recenter
 from fusemoe_kernels.training.folds import Epochs, other_folds, subject_folds
 from fusemoe_kernels.training.metrics import auroc
 from fusemoe_kernels.training.predictor import Predictor, host_state, mean_outputs
+from fusemoe_kernels.training.pretraining import pretrain, pretraining_steps
 from fusemoe_kernels.training.problem import Labelled, Problem
 from fusemoe_kernels.training.ranks import Group, gather, is_first, own_share
 from fusemoe_kernels.training.readouts import Readouts
@@ -88,7 +90,8 @@ class Trainer:
     ) -> tuple[list[nn.Module], Tensor]:
         """A model for each of the fit's folds, and their outputs [N, O] on those folds.
 
-        Each fold has a seed of its own, so it does not matter which rank trains it.
+        Each fold has a seed of its own, so it does not matter which rank trains it. All start from
+        one pretrained model, which every rank makes for itself.
         """
         from tqdm import tqdm
 
@@ -99,13 +102,22 @@ class Trainer:
         self._check_ranks_agree(fit)
         epochs = [self.epochs(fit, targets, number, seeds[number]) for number in range(count)]
         own, trained = own_share(count, self.group), {}
-        steps = self.recipe.epochs * sum(len(epochs[number]) for number in own)
+        steps = [self.recipe.epochs * len(epoch) for epoch in epochs]
+        before = pretraining_steps(fit.samples, self.recipe, sum(steps)) if own else 0
+        total = before + sum(steps[number] for number in own)
         hidden = not (self.progress and is_first(self.group))
-        with tqdm(total=steps, unit="step", mininterval=0.5, disable=hidden) as bar:
+        with tqdm(total=total, unit="step", mininterval=0.5, disable=hidden) as bar:
+            if before:
+                bar.set_description(f"{title}pretraining", refresh=False)
+                with self._seeded(self.seed):
+                    pretrained = pretrain(
+                        new_member(), fit.samples, self.recipe, before, self.cuda_graph, bar.update
+                    )
             for number in own:
                 bar.set_description(f"{title}fold {number + 1}/{count}", refresh=False)
                 with self._seeded(seeds[number] + 1):
-                    member = self._train_member(new_member(), task, epochs[number], number, bar)
+                    start = copy.deepcopy(pretrained) if before else new_member()
+                    member = self._train_member(start, task, epochs[number], number, bar)
                 outputs = mean_outputs([member], fit.samples, fit.folds[number])
                 trained[number] = host_state(member), outputs
 
@@ -142,7 +154,10 @@ class Trainer:
                     f"the loss is {loss} in epoch {epoch} of fold {number + 1}"
                 )
             bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
-        return step.averaged_model()
+        member, rows = step.averaged_model(), epochs.rows
+        outputs = mean_outputs([member], epochs.samples, rows)
+        recenter(member, outputs, epochs.targets.cpu()[rows], task.loss)
+        return member
 
     def _check_ranks_agree(self, fit: Fit) -> None:
         if self.group is None:

@@ -153,7 +153,8 @@ class Predictor:
             raise ValueError(f"it has the later format {state['format']}; upgrade fusemoe-kernels")
         task = Task(**state.get("task", {}))
         schema = None if state.get("schema") is None else Schema.from_dict(state["schema"])
-        predictor = cls(Scaler(state["scaler"]), Recipe(**state["recipe"]), "cpu", task, schema)
+        recipe = Recipe(**{"pretraining": 0.0} | state["recipe"])  # format 1 had none
+        predictor = cls(Scaler(state["scaler"]), recipe, "cpu", task, schema)
         predictor.readouts = Readouts(state.get("readouts"))
         with torch.random.fork_rng(devices=[]):
             for weights in state["members"]:

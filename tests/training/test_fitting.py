@@ -33,7 +33,9 @@ def test_the_simulated_cohort_is_learned_on_the_kernels(launches):
             300, abs=45
         )
     fit = demo.cross_fit(
-        cohort.train, demo.Recipe(folds=2, epochs=4, batch_size=50, lr=4e-3), progress=False
+        cohort.train,
+        demo.Recipe(folds=2, epochs=4, batch_size=50, lr=4e-3, pretraining=0.2),
+        progress=False,
     )
     assert fit.validation_auroc > 0.75
     assert demo.auroc(fit.predictor.predict(cohort.test.records), cohort.test.labels) > 0.75
