@@ -40,6 +40,9 @@ class Task:
     ) -> "Task":
         """The task of these training labels."""
         task = cls(kind, tuple(names), tuple(classes))
+        for name, column in zip(names, labels.T, strict=True):
+            if column.isnan().all():
+                raise ValueError(f"the label column {name!r} must hold a label, and is empty")
         known = [column[~column.isnan()] for column in task.targets(labels).double().T]
         if not any(len(column.unique()) > 1 for column in known):
             raise ValueError(f"the labels in {', '.join(names)} must hold two different values")
@@ -47,8 +50,6 @@ class Task:
             # Half a sample on each side keeps the log odds of an unseen label finite.
             shares = [float(column.sum() + 0.5) / (len(column) + 1) for column in known]
             return dataclasses.replace(task, means=tuple(shares))
-        if empty := [name for name, column in zip(names, known, strict=True) if not len(column)]:
-            raise ValueError(f"the label column {empty[0]!r} must hold a number, and is empty")
         return dataclasses.replace(
             task,
             means=tuple(float(column.mean()) for column in known),

@@ -190,6 +190,8 @@ def test_mistakes_are_named(known):
         trained(events, None)
     with pytest.raises(ValueError, match="boolean_value must hold two different values"):
         trained(events, labels(states, boolean_value=True))
+    with pytest.raises(ValueError, match="'b' must hold a label"):
+        trained(events, labels(states, a=HEART > 0, b=None), columns={"label": ["a", "b"]})
     with pytest.raises(ValueError, match="5 folds need as many subjects with a label, got 3"):
         trained(events, labels(states.head(3), float_value=HEART), fk.training.Recipe())
     with pytest.raises(ValueError, match="trained on records"):
