@@ -193,6 +193,7 @@ def _gate(normal: Callable[..., Tensor]) -> Iterator[Probe]:
         yield Probe(f"topk_gate, {kind}", fk.topk_gate, inputs | {"k": TOP_K, "kind": kind}, dtypes)
     wide = {"x": normal(5, 2100, scale=0.1), "centroids": normal(40, 2100, scale=0.1), "k": TOP_K}
     yield Probe("topk_gate, wide rows", fk.topk_gate, wide, ())
+    yield Probe("topk_gate, many dot products", fk.topk_gate, wide | {"kind": "softmax"}, ())
     rule = {"k": TOP_K, "score": "sigmoid", "scale": 2.5, "expert_groups": 2, "top_groups": 1}
     bias = {"selection_bias": normal(NUM_EXPERTS, scale=0.05).detach()}
     yield Probe("topk_gate, sigmoid, bias, groups", fk.topk_gate, inputs | rule | bias, (F32,))

@@ -46,6 +46,11 @@ def every_tile():
     step(4096, 37, 3, 2, (torch.float16, F32), "softmax", "cv")
     step(64, 64, 4096, 2, (F32, F32), "laplace_l1", noisy=True)
     step(40, 1, 1, 1, (F32, F32))
+    step(16384, 256, 64, 4, (F32, F32), loss=None)
+    step(16384, 256, 130, 4, (torch.float16, F32), loss=None)
+    step(16384, 256, 64, 4, (F32, BF16), loss=None)
+    for dtypes in (BF16, BF16), (BF16, F32), (torch.float16, F32), (F32, F32):
+        step(4096, 256, 256, 8, dtypes, "softmax", None)
 
 
 def test_a_small_step_takes_five_launches_and_new_lengths_few_compiles():

@@ -119,6 +119,13 @@ def test_nothing_to_do(target, shape, grouped):
     assert torch.equal(centroids.grad, torch.zeros_like(centroids))
 
 
+@on_targets(MAIN_TARGETS)
+def test_no_tokens_for_many_dot_products(target):
+    x, centroids = leaf(0, 16, device=target.device), leaf(40, 16, device=target.device)
+    fk.topk_gate(x, centroids, 2, kind="softmax").weights.sum().backward()
+    assert torch.equal(centroids.grad, torch.zeros_like(centroids))
+
+
 @pytest.mark.parametrize(
     "view",
     [lambda a: a[1:, 3:], lambda a: a[::2, ::2], lambda a: a.T, lambda a: a[:1].expand(20, -1)],

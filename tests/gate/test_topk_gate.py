@@ -1,5 +1,6 @@
 """topk_gate against float64: every kind, dtype, option and regime of sizes."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -13,6 +14,19 @@ from tests.gate.cases import MAIN_TARGETS, assert_gate_is_right, gate_inputs, le
 from tests.support.targets import CPU, OLDER_CPUS, TRITON, on_targets
 
 each_kind = pytest.mark.parametrize("kind", GATES)
+
+
+@contextlib.contextmanager
+def busy_card(device):
+    """With one processor, the large tiles are chosen and a program walks several of them."""
+    from fusemoe_kernels.ops.gate.gpu import launchers, tiles
+
+    card = launchers.card(torch.empty(0, device=device).device)._replace(processors=1)
+    with (
+        mock.patch.object(launchers, "card", lambda _: card),
+        mock.patch.object(tiles, "card", lambda _: card),
+    ):
+        yield
 
 
 @each_kind
@@ -68,20 +82,54 @@ def test_sizes(target, tokens, width, experts, k, kind):
     ],
 )
 def test_the_tiles_of_a_busy_card(target, dtype, experts, kind):
-    """With a card of one processor, a program also walks several tiles of tokens."""
-    from fusemoe_kernels.ops.gate.gpu import launchers, tiles
-
     inputs = gate_inputs(100, 144, experts, target.device, dtype)
     inputs["x"].detach()[70] = 1.02 * inputs["centroids"].detach()[1]  # its part is redone by pairs
     token_mask = torch.arange(100, device=target.device) % 9 > 0
-    small_card = launchers.card(inputs["x"].device)._replace(processors=1)
-    with (
-        mock.patch.object(launchers, "card", lambda _: small_card),
-        mock.patch.object(tiles, "card", lambda _: small_card),
-    ):
+    with busy_card(target.device):
         assert_gate_is_right(
             fk.topk_gate, ("weights",), **inputs, token_mask=token_mask, k=2, kind=kind
         )
+
+
+@on_targets(TRITON)
+@pytest.mark.parametrize(
+    ("dtype", "experts"),
+    [(torch.float16, 12), pytest.param(torch.bfloat16, 40, marks=pytest.mark.slow)],
+)
+def test_16_bit_tokens_and_float32_centroids_on_a_busy_card(target, dtype, experts):
+    x = gate_inputs(140, 80, experts, target.device, dtype)["x"]
+    centroids = gate_inputs(140, 80, experts, target.device)["centroids"]
+    with busy_card(target.device):
+        assert_gate_is_right(fk.topk_gate, ("weights",), x=x, centroids=centroids, k=2)
+
+
+@on_targets(TRITON)
+@pytest.mark.parametrize(
+    ("dtype", "experts", "used"),
+    [
+        (torch.float32, 70, ("weights", "logits")),
+        (torch.bfloat16, 33, ("weights",)),
+        (torch.float16, 48, ("logits",)),
+    ],
+)
+def test_dot_products_with_many_experts(target, dtype, experts, used):
+    """Their gradients have kernels of their own. Each router's tokens form two parts."""
+
+    def gate(x, stored, **options):
+        return fk.topk_gate(x, stored.mT, **options)
+
+    x = leaf(2, 37, 21, device=target.device, dtype=dtype)
+    token_mask = torch.rand(2, 37, device=target.device) < 0.8
+    x.detach()[~token_mask] = torch.nan
+    assert_gate_is_right(
+        gate,
+        used,
+        x=x,
+        stored=leaf(2, 21, experts, device=target.device),
+        noise=leaf(2, 37, experts, device=target.device),
+        token_mask=token_mask,
+        **{"k": 3, "kind": "softmax", "temperature": 4, "normalize": "all"},
+    )
 
 
 @on_targets(CPU + OLDER_CPUS)
@@ -105,11 +153,14 @@ def test_real_sizes_at_unit_scale(target, kind, tokens, width, experts, k):
 
 @on_targets(MAIN_TARGETS)
 @pytest.mark.parametrize("frozen", ["x", "centroids"])
-@pytest.mark.parametrize("used", [("weights",), ("logits",)], ids="+".join)
-def test_a_frozen_input(target, frozen, used):
-    inputs = gate_inputs(40, 19, 4, target.device)
+@pytest.mark.parametrize(
+    ("used", "experts", "kind"),
+    [(("weights",), 4, "laplace"), (("logits",), 4, "laplace"), (("weights",), 33, "softmax")],
+)
+def test_a_frozen_input(target, frozen, used, experts, kind):
+    inputs = gate_inputs(40, 19, experts, target.device)
     inputs[frozen].requires_grad_(False)
-    assert_gate_is_right(fk.topk_gate, used, **inputs, k=2)
+    assert_gate_is_right(fk.topk_gate, used, **inputs, k=2, kind=kind)
 
 
 @on_targets(MAIN_TARGETS)

@@ -14,8 +14,15 @@ import triton
 import triton.language as tl
 
 from fusemoe_kernels.ops.gate.gpu.kinds import ABSOLUTE, PRODUCT, SQUARE
-from fusemoe_kernels.ops.gate.gpu.select import Saved, has_choices, load_float, logit_gradient
-from fusemoe_kernels.runtime.triton_math import INTERPRETED, dot, narrow, round_to_tf32, store
+from fusemoe_kernels.ops.gate.gpu.select import (
+    Saved,
+    exact_pieces,
+    has_choices,
+    load_float,
+    logit_gradient,
+)
+from fusemoe_kernels.runtime.triton_math import INTERPRETED, dot, narrow, store
+from fusemoe_kernels.runtime.triton_products import add_product, product, split, transposed
 
 
 class Part(NamedTuple):
@@ -50,36 +57,33 @@ def _sign(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _split(factors: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """The factors [BT, BE], for a product with a tile of `dtype`.
+def _interleaved(factors: tl.tensor) -> tl.tensor:
+    """The factors [BT, BE] in bfloat16, each as two adjacent columns: rounded, and the rest.
 
-    A token's factors nearly cancel, so they cannot be rounded to 16 bits. For a 16-bit tile, each
-    becomes two adjacent columns: its rounded value and the rest. float16 lacks the range for them.
+    A token's factors nearly cancel, so one piece would not do. Side by side, the two take a single
+    product, which is wide enough for tensor cores even with 8 experts.
     """
-    if dtype == tl.float32:
-        pieces = factors
-    else:
-        high = narrow(factors, dtype) if dtype == tl.bfloat16 else round_to_tf32(factors)
-        low = narrow(factors - high.to(tl.float32), high.dtype)
-        pieces = tl.reshape(tl.join(high, low), (factors.shape[0], 2 * factors.shape[1]))
-    return pieces
+    high = narrow(factors, tl.bfloat16)
+    low = narrow(factors - high.to(tl.float32), tl.bfloat16)
+    return tl.reshape(tl.join(high, low), (factors.shape[0], 2 * factors.shape[1]))
 
 
 @triton.jit
 def _add_by_expert(
     tile: tl.tensor, factors: tl.tensor, total: tl.tensor, NARROW: tl.constexpr
 ) -> tl.tensor:
-    """total + tile.T @ factors, in the columns of `_split`. NARROW is for 16-bit tokens."""
-    pieces = _split(factors, tile.dtype)
-    if NARROW:
-        total = dot(tl.trans(tile.to(pieces.dtype)), pieces, total, "tf32")
-    else:  # tensor cores truncate, which a long sum would show in float32
-        total += dot(tl.trans(tile), pieces, None, "tf32x3")
+    """total + tile.T @ factors, interleaved for a 16-bit tile. NARROW is for 16-bit tokens."""
+    if tile.dtype != tl.float32:
+        total = product(transposed(exact_pieces(tile)), (_interleaved(factors),), total)
+    elif NARROW:
+        total = dot(tl.trans(tile), factors, total, "tf32")
+    else:
+        total = add_product(transposed(split(tile, 3)), split(factors, 3), total)
     return total
 
 
 @triton.jit
-def _unsplit(total: tl.tensor, BE: tl.constexpr) -> tl.tensor:
+def _by_expert(total: tl.tensor, BE: tl.constexpr) -> tl.tensor:
     """The sums of `_add_by_expert`, as [BE, BD]."""
     if total.shape[1] != BE:
         total = tl.sum(tl.reshape(total, (total.shape[0], BE, 2)), 2)
@@ -95,14 +99,14 @@ def _load_centroids(part: Part, e: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_panel(part: Part, first: tl.tensor, BE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """BE centroids, with a row for each column of `_split`, and their norms [1, BE].
+    """BE centroids, and their squared norms [1, BE], as estimated from the program's columns.
 
-    The norms are squared, and estimated from the program's columns.
+    If they and the tokens are bfloat16, each centroid comes twice, to meet interleaved factors.
     """
     panel = _load_centroids(part, first + tl.arange(0, BE)[:, None])
     wide = panel.to(tl.float32)
     norms = tl.sum(wide * wide, 1)[None, :] * tl.cdiv(part.width, panel.shape[1])
-    if panel.dtype != tl.float32:
+    if panel.dtype == tl.bfloat16 and part.x.dtype.element_ty == tl.bfloat16:
         panel = _load_centroids(part, first + tl.arange(0, 2 * BE)[:, None] // 2)
     return panel, norms
 
@@ -152,6 +156,7 @@ def _by_products(
     """
     BD: tl.constexpr = part.d.shape[1]
     NARROW: tl.constexpr = part.x.dtype.element_ty != tl.float32
+    PIECES: tl.constexpr = 2 if NARROW else 3
     inside, within = part.d < part.width, tl.arange(0, BT)[:, None]
     panel, norms = _load_panel(part, part.first_expert, BE)
     centroid_sums = tl.zeros((BD, 2 * BE if NARROW else BE), tl.float32)
@@ -176,10 +181,10 @@ def _by_products(
                 row_sums += tl.sum(factors, 1, keep_dims=True)
                 factor_sums += factors
                 factors = -factors
-            if x_grad is not None:
-                pieces = _split(factors, panel.dtype)
-                precision: tl.constexpr = "tf32x3" if panel.dtype == tl.float32 else "tf32"
-                block_grad = dot(pieces, panel.to(pieces.dtype), block_grad, precision)
+            if x_grad is not None and panel.shape[0] > BE:
+                block_grad = dot(_interleaved(factors), panel, block_grad, "ieee")
+            elif x_grad is not None:
+                block_grad = add_product(split(factors, PIECES), split(panel, PIECES), block_grad)
             if WANTS_CENTROIDS:
                 centroid_sums = _add_by_expert(block, factors, centroid_sums, NARROW)
         if x_grad is not None:
@@ -189,7 +194,7 @@ def _by_products(
                 block_grad = tl.where(real, block_grad, 0.0)
             store(x_grad + start * part.width + grad_offsets, block_grad, live & inside)
 
-    panel_grad = _unsplit(centroid_sums, BE)
+    panel_grad = _by_expert(centroid_sums, BE)
     if WANTS_CENTROIDS and TERM == SQUARE:
         centroids = _load_centroids(part, part.first_expert + tl.arange(0, BE)[:, None])
         panel_grad += tl.sum(factor_sums, 0)[:, None] * centroids.to(tl.float32)
@@ -254,7 +259,7 @@ def _by_pairs(
             if MASKED and TERM != ABSOLUTE:
                 block_grad = tl.where(real, block_grad, 0.0)
             store(x_grad + start * part.width + grad_offsets, block_grad, live & inside)
-    return _unsplit(centroid_sums, BE)
+    return _by_expert(centroid_sums, BE)
 
 
 @triton.jit(do_not_specialize=["routers", "tokens", "part_tokens"])

@@ -8,8 +8,15 @@ import triton
 import triton.language as tl
 
 from fusemoe_kernels.ops.gate.gpu.kinds import ABSOLUTE, PRODUCT, SQUARE
-from fusemoe_kernels.ops.gate.gpu.select import Selection, load_float, store_choices, unmasked
+from fusemoe_kernels.ops.gate.gpu.select import (
+    Selection,
+    exact_pieces,
+    load_float,
+    store_choices,
+    unmasked,
+)
 from fusemoe_kernels.runtime.triton_math import dot
+from fusemoe_kernels.runtime.triton_products import product, transposed
 
 _RUN = tl.constexpr(8)  # columns whose squares are added before threads meet
 
@@ -89,15 +96,15 @@ def _expanded_sums(
         d, inside = columns.to(tl.int64), columns < end
         x = tl.load(x_rows + d * x_step, real & inside, other=0.0)
         centroids = tl.load(centroid_rows + d * centroid_step, known & inside, other=0.0)
-        if x.dtype == centroids.dtype:
-            products = dot(x, tl.trans(centroids), products, "tf32x3")
-        else:
-            products = dot(x.to(tl.float32), tl.trans(centroids.to(tl.float32)), products, "tf32x3")
+        if x.dtype == centroids.dtype and x.dtype != tl.float32:
+            products = dot(x, tl.trans(centroids), products, "ieee")
+        else:  # added apart, since tensor cores truncate what they add to
+            products += product(exact_pieces(x), transposed(exact_pieces(centroids)), None)
         x_squares += _squares_of_runs(x)
         centroid_squares += _squares_of_runs(centroids)
 
     if TERM == PRODUCT:
-        sums, inexact = products, products != products  # tf32x3 makes NaN of an infinity
+        sums, inexact = products, products != products  # splitting makes NaN of an infinity
     else:
         norms = tl.sum(x_squares, 1)[:, None] + tl.sum(centroid_squares, 1)[None, :]
         sums = norms - 2 * products

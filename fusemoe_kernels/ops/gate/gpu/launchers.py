@@ -1,12 +1,14 @@
 """Launches. Each function fills the outputs of the operator of its name."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusemoe_kernels.ops.gate.gpu import backward, balance, forward, select, tiles
-from fusemoe_kernels.ops.gate.gpu.kinds import kind_named
+from fusemoe_kernels.ops.gate.gpu import backward, balance, forward, linear, select, tiles
+from fusemoe_kernels.ops.gate.gpu.kinds import Kind, kind_named
 from fusemoe_kernels.runtime.triton_launch import card, ceil_div, launch, tile_size
 from fusemoe_kernels.runtime.triton_parts import add_parts
 
@@ -89,8 +91,8 @@ def gate_forward(
     if fused:
         return
     # With many splits of few tokens, a program takes one token and many splits at a time.
-    by_token = splits > 4 and not tiles.is_busy(x)
-    row_tile = tiles.row_tile(columns, 1 if by_token else 512)
+    by_token = splits > 4 and rows <= 8 * card(x.device).processors
+    row_tile = tiles.row_tile(columns, 1) if by_token else tiles.selection_tile(columns)
     at_once = max(1, 1024 // row_tile["BE"]) if by_token else min(splits - 1, 1)
     launch(
         select.select_kernel,
@@ -124,57 +126,152 @@ def gate_backward(
     x_grad: Tensor,
     centroids_grad: Tensor,
 ) -> None:
-    routers, (tokens, width), experts = tiles.routers(x), x.shape[-2:], centroids.shape[-2]
-    gate, k = kind_named(kind), indices.shape[-1]
-    tile = tiles.backward_tile(x, centroids, gate.term)
-    panels, column_tiles = ceil_div(experts, tile.experts), routers * ceil_div(width, tile.columns)
-    if column_tiles == 0:
+    experts, width = centroids.shape[-2:]
+    if centroids.numel() == 0:
         return
-    sparse = logits_grad is None and (sigmoid or renormalize) and k < tile.experts
-    if weights_grad is not None and panels > 1:
-        # Once for all panels, none of which sees all of a token's logits.
-        whole = logits.new_empty(*logits.shape)
-        select_backward(
-            weights, indices, logits, noise, weights_grad, logits_grad, sigmoid, renormalize, scale,
-            whole,
-        )  # fmt: skip
-        weights_grad, logits_grad = None, whole
     if weights_grad is None or (renormalize and not sigmoid):
         noise = None  # which is not read, and must not cause a compile
-    saved = select.Saved(weights, indices, logits, noise, weights_grad, logits_grad, experts, scale)
+    gate = kind_named(kind)
+    problem = _Gradients(
+        x,
+        centroids,
+        select.Saved(weights, indices, logits, noise, weights_grad, logits_grad, experts, scale),
+        gate,
+        temperature,
+        sigmoid,
+        renormalize,
+        masked,
+        x_grad if wants_x else None,
+        centroids_grad if wants_centroids else None,
+        (1, experts) if transposed else (width, 1),
+    )
+    if tiles.stores_factors(centroids, gate.term):
+        _linear_backward(problem)
+    else:
+        _fused_backward(problem)
+
+
+class _Gradients(NamedTuple):
+    """The arguments of `gate_backward`. A gradient that is not wanted is None."""
+
+    x: Tensor
+    centroids: Tensor
+    saved: select.Saved
+    gate: Kind
+    temperature: float
+    sigmoid: bool
+    renormalize: bool
+    masked: bool
+    x_grad: Tensor | None
+    centroids_grad: Tensor | None
+    centroids_grad_strides: tuple[int, int]
+
+
+def _fused_backward(p: _Gradients) -> None:
+    x, centroids, saved = p.x, p.centroids, p.saved
+    routers, (tokens, width), k = tiles.routers(x), x.shape[-2:], saved.indices.shape[-1]
+    tile = tiles.backward_tile(x, centroids, p.gate.term)
+    panels = ceil_div(saved.experts, tile.experts)
+    column_tiles = routers * ceil_div(width, tile.columns)
+    sparse = saved.logits_grad is None and (p.sigmoid or p.renormalize) and k < tile.experts
+    if saved.weights_grad is not None and saved.experts > tiles.FEW_EXPERTS:
+        # Once for all tiles of columns, and for all panels, of which none sees all the logits.
+        whole = saved.logits.new_empty(*saved.logits.shape)
+        select_backward(
+            saved.weights, saved.indices, saved.logits, saved.noise, saved.weights_grad,
+            saved.logits_grad, p.sigmoid, p.renormalize, saved.scale, whole,
+        )  # fmt: skip
+        saved = saved._replace(noise=None, weights_grad=None, logits_grad=whole)
 
     def run(x_grad: Tensor | None, partials: Tensor | None, parts: int, part_tokens: int) -> None:
         launch(
             backward.gradients_kernel,
             parts * column_tiles * (1 if partials is None else panels),
             *(x, centroids, *saved, x_grad, partials, *_strides(x), *_strides(centroids)),
-            *((1, experts) if transposed else (width, 1)),
-            *(routers, tokens, part_tokens, width, temperature),
-            TERM=gate.term,
-            FACTOR=gate.factor,
-            INVERSE=gate.inverse,
+            *(*p.centroids_grad_strides, routers, tokens, part_tokens, width, p.temperature),
+            TERM=p.gate.term,
+            FACTOR=p.gate.factor,
+            INVERSE=p.gate.inverse,
             K=k,
-            SIGMOID=sigmoid,
-            RENORMALIZE=renormalize,
-            MASKED=masked,
+            SIGMOID=p.sigmoid,
+            RENORMALIZE=p.renormalize,
+            MASKED=p.masked,
             SPARSE=sparse,
             PANELS=panels if partials is None else 1,
             STAGES=tile.stages,
             **tile.constants(),
         )
 
-    together = wants_x and wants_centroids and panels == 1
-    if wants_x and not together:
-        run(x_grad, None, ceil_div(tokens, tile.tokens), tile.tokens)
-    if wants_centroids:
-        wanted = ceil_div(tile.resident * card(x.device).processors, column_tiles * panels)
-        blocks = max(1, ceil_div(tokens, tile.tokens * wanted))
-        part_tokens = min(max(blocks * tile.tokens, 32), _LONGEST_PART)
-        parts, size = max(1, ceil_div(tokens, part_tokens)), centroids.numel()
-        partials = centroids_grad if parts == 1 else logits.new_empty(parts, size)
-        run(x_grad if together else None, partials, parts, part_tokens)
-        if parts > 1:
-            add_parts(partials, centroids_grad)
+    together = p.centroids_grad is not None and panels == 1
+    if p.x_grad is not None and not together:
+        run(p.x_grad, None, ceil_div(tokens, tile.tokens), tile.tokens)
+    if p.centroids_grad is not None:
+        fill = functools.partial(run, p.x_grad if together else None)
+        _sum_over_tokens(fill, p.centroids_grad, tokens, tile, column_tiles * panels)
+
+
+def _linear_backward(p: _Gradients) -> None:
+    x, centroids, saved = p.x, p.centroids, p.saved
+    routers, (tokens, width), experts = tiles.routers(x), x.shape[-2:], saved.experts
+    pieces, padded = 3 if x.dtype == torch.float32 else 2, ceil_div(experts, 16) * 16
+    factors = x.new_empty(routers * tokens, pieces, padded, dtype=torch.bfloat16)
+    layout = {"K": saved.indices.shape[-1], "PIECES": pieces, "PADDED": padded}
+    row_tile = tiles.row_tile(experts, 512)
+    launch(
+        linear.factors_kernel,
+        ceil_div(routers * tokens, row_tile["BT"]),
+        *(*saved, factors, routers * tokens, p.temperature),
+        FACTOR=p.gate.factor,
+        SIGMOID=p.sigmoid,
+        RENORMALIZE=p.renormalize,
+        **layout,
+        **row_tile,
+    )
+    indices = saved.indices if p.masked else None
+    x_tile, tile = tiles.linear_tiles(x, centroids)
+    if p.x_grad is not None:
+        launch(
+            linear.x_grad_kernel,
+            routers * ceil_div(tokens, x_tile.tokens) * ceil_div(width, x_tile.columns),
+            *(factors, indices, centroids, p.x_grad, *_strides(centroids), tokens, experts, width),
+            **layout,
+            **x_tile.constants(),
+        )
+    programs = routers * ceil_div(experts, tile.experts) * ceil_div(width, tile.columns)
+
+    def fill(partials: Tensor, parts: int, part_tokens: int) -> None:
+        launch(
+            linear.centroids_grad_kernel,
+            parts * programs,
+            *(factors, indices, x, partials, *_strides(x), *p.centroids_grad_strides),
+            *(routers, tokens, part_tokens, experts, width),
+            **layout,
+            **tile.constants(),
+        )
+
+    if p.centroids_grad is not None:
+        _sum_over_tokens(fill, p.centroids_grad, tokens, tile, programs)
+
+
+def _sum_over_tokens(
+    fill: Callable[[Tensor, int, int], None],
+    total: Tensor,
+    tokens: int,
+    tile: tiles.Tile,
+    programs: int,
+) -> None:
+    """Cut the tokens into enough parts to occupy the card, where each part takes `programs`.
+
+    `fill(partials, parts, part_tokens)` writes each part's term of the total.
+    """
+    wanted = ceil_div(tile.resident * card(total.device).processors, programs)
+    blocks = max(1, ceil_div(tokens, tile.tokens * wanted))
+    part_tokens = min(max(blocks * tile.tokens, 32), _LONGEST_PART)
+    parts = max(1, ceil_div(tokens, part_tokens))
+    partials = total if parts == 1 else total.new_empty(parts, total.numel(), dtype=torch.float32)
+    fill(partials, parts, part_tokens)
+    if parts > 1:
+        add_parts(partials, total)
 
 
 def select_forward(
@@ -193,7 +290,7 @@ def select_forward(
     logits: Tensor,
 ) -> None:
     tokens, experts = given.shape
-    tile = tiles.row_tile(_selection_columns(experts, expert_groups), 512)
+    tile = tiles.selection_tile(_selection_columns(experts, expert_groups))
     selection = select.Selection(
         noise, selection_bias, weights, indices, logits, _bias_tokens(logits, selection_bias),
         experts, 1.0, scale,

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fusemoe_kernels.runtime.triton_products import split
+
 _TAKEN = tl.constexpr(-(2**31))  # the key below all others
 _NAN = tl.constexpr(2**31 - 1)  # and that above them
 
@@ -43,6 +45,12 @@ class Saved(NamedTuple):
 @triton.jit
 def load_float(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def exact_pieces(tile: tl.tensor) -> tl.tuple:
+    """The fewest bfloat16 tiles that add up to this one."""
+    return split(tile, 1 if tile.dtype == tl.bfloat16 else 2 if tile.dtype == tl.float16 else 3)
 
 
 @triton.jit
@@ -258,9 +266,9 @@ def select_kernel(
     else:
         wide = tl.zeros((BS, BT, BE), tl.float64)
         for first in range(0, splits, BS):
-            split = first + tl.arange(0, BS)[:, None, None].to(tl.int64)
-            at = (split * tokens + rows[None, :, :]) * experts + e[None, :, :]
-            inside = (split < splits) & (live & (e < experts))[None, :, :]
+            own = first + tl.arange(0, BS)[:, None, None].to(tl.int64)
+            at = (own * tokens + rows[None, :, :]) * experts + e[None, :, :]
+            inside = (own < splits) & (live & (e < experts))[None, :, :]
             wide += load_float(sums + at, inside).to(tl.float64)
         total = tl.sum(wide, 0).to(tl.float32)
     selection = Selection(
