@@ -14,13 +14,16 @@ from torch import Tensor, nn
 
 from fusemoe_kernels.data.batching import Batch
 from fusemoe_kernels.data.samples import Samples
+from fusemoe_kernels.nn.dropout import Dropout
+from fusemoe_kernels.nn.moe.experts import Experts
 from fusemoe_kernels.training.folds import Epochs
 from fusemoe_kernels.training.recipe import Recipe, fusemoe_in
 from fusemoe_kernels.training.step import GraphedStep, TrainingStep
 
 # As shares of the time from a sample's first observation to its last
 EARLIEST_CUT, LATEST_CUT, WINDOW = 0.3, 0.875, 0.25
-LR_FACTOR = 2
+# Every cut is a new task, so pretraining can go faster, and needs less dropout, than the recipe.
+LR_FACTOR, DROPOUT_FACTOR = 2, 1 / 3
 
 
 def pretraining_steps(samples: Samples, recipe: Recipe, training_steps: int) -> int:
@@ -46,6 +49,7 @@ def pretrain(
     task_head, core.head = core.head, nn.Linear(core.num_features, 2 * channels).to(samples.device)
     nn.init.zeros_(core.head.weight)
     nn.init.zeros_(core.head.bias)
+    _set_dropout(model, DROPOUT_FACTOR * recipe.dropout)
     faster = dataclasses.replace(recipe, lr=LR_FACTOR * recipe.lr)
     step = (GraphedStep if cuda_graph else TrainingStep)(model, faster, forecast_loss)
 
@@ -58,6 +62,7 @@ def pretrain(
         after_step()
     pretrained = step.averaged_model()
     fusemoe_in(pretrained).head = task_head
+    _set_dropout(pretrained, recipe.dropout)
     return pretrained
 
 
@@ -106,3 +111,11 @@ def _first_and_last(times: Tensor, observed: Tensor) -> tuple[Tensor, Tensor]:
     first = times.where(observed, torch.inf).amin(1, keepdim=True)
     last = times.where(observed, -torch.inf).amax(1, keepdim=True)
     return first.nan_to_num(posinf=0), last.nan_to_num(neginf=0)
+
+
+def _set_dropout(model: nn.Module, probability: float) -> None:
+    for module in model.modules():
+        if isinstance(module, Dropout):
+            module.p = probability
+        elif isinstance(module, Experts):
+            module.dropout = probability

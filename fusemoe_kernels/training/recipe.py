@@ -27,7 +27,7 @@ class Recipe:
         num_queries: As in `FuseMoE`. A model of static modalities alone has 1.
         num_heads: As in `FuseMoE`.
         embed_time: As in `FuseMoE`.
-        dropout: As in `FuseMoE`.
+        dropout: As in `FuseMoE`. Pretraining takes a third of it.
         modality_dropout: As in `FuseMoE`. Without it, a missing modality reads as a low risk.
         folds: The number of folds, and so of models in the ensemble.
         epochs: For each model.
@@ -53,13 +53,13 @@ class Recipe:
     dropout: float = 0.3
     modality_dropout: float = 0.2
     folds: int = 5
-    epochs: int = 7
+    epochs: int = 6
     batch_size: int = 64
     lr: float = 2e-3
     weight_decay: float = 0.05
     max_grad_norm: float = 1.0
     average_decay: float = 0.99
-    pretraining: float = 1.5
+    pretraining: float = 2.0
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # they are saved, and NumPy's would not load

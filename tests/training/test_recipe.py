@@ -90,7 +90,8 @@ def test_every_fold_starts_from_the_pretrained_model(monkeypatch):
 
     monkeypatch.setattr(fitting, "pretrain", spy_on_pretraining)
     monkeypatch.setattr(fitting, "TrainingStep", spy_on_training)
-    cross_fit(demo.simulated_cohort(40, 0).train, SMALL, progress=False)
+    fit = cross_fit(demo.simulated_cohort(40, 0).train, SMALL, progress=False)
+    assert repr(pretrained[0]) == repr(fit.predictor.new_member())  # its dropout, for one
     assert_close(started, [dict(model.state_dict()) for model in pretrained] * 2)
 
 
