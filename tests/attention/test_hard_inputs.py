@@ -1,5 +1,7 @@
 """Inputs that have broken other attention kernels."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -129,6 +131,45 @@ def test_programs_that_take_several_tiles(target, mask, dropout_p, monkeypatch):
         inputs["mask"][0, [1, 69], 65] = True
         shift_scores(inputs, 70.0 * (torch.arange(70) == 0))
     check(inputs, scale=1.0, dropout_p=dropout_p)
+
+
+@on_targets(TRITON)
+@pytest.mark.parametrize(
+    ("mask", "dropout_p", "dtype", "merges"),
+    [
+        ("cells", 0, torch.float32, ["tensor_merge_kernel", "cell_merge_kernel"]),
+        ("cells", 0.2, torch.bfloat16, ["cell_merge_kernel"]),
+        ("steps", 0, torch.float16, ["tensor_merge_kernel"]),
+    ],
+)
+def test_a_forward_pass_that_splits_its_keys(target, mask, dropout_p, dtype, merges, monkeypatch):
+    """So it does for a few long series. One channel underflows, one is empty, and so is a split."""
+    from fusemoe_kernels.ops.attention.gpu import launchers, tiles
+
+    monkeypatch.setattr(tiles, "LEAST_SPLIT_KEYS", 32)
+    monkeypatch.setattr(launchers, "launch", launch := mock.Mock(wraps=launchers.launch))
+    sizes = dict(batch=1, heads=1 if dropout_p else 2, keys=130, channels=18)
+    inputs = make_inputs(target.device, dtype, **sizes, mask=mask)
+    inputs["mask"][:, 96:] = False
+    if mask == "cells":
+        inputs["mask"] &= torch.rand_like(inputs["mask"], dtype=torch.float32) < 0.2
+        inputs["mask"][0, 70] = torch.arange(18) != 17
+        inputs["mask"][0, [1, 69], 17] = True
+        inputs["mask"][..., 3] = False
+        shift_scores(inputs, 70.0 * (torch.arange(130) == 70))
+    check(inputs, scale=1.0, dropout_p=dropout_p, empty="mean")
+    kernels = [call.args[0].fn.__name__ for call in launch.call_args_list]
+    assert [name for name in kernels if "merge" in name] == merges
+
+
+@on_targets(TRITON)
+@pytest.mark.parametrize("channels", [3, 32])
+def test_narrow_tiles_of_channels(target, channels, monkeypatch):
+    """A large batch of small series takes them."""
+    monkeypatch.setattr("fusemoe_kernels.ops.attention.gpu.launchers.SMALL_WORK", 0)
+    inputs = make_inputs(target.device, channels=channels)
+    check(inputs)
+    check(inputs, dropout_p=0.2)
 
 
 @pytest.mark.parametrize("mask", ["cells", "crowded", "steps"])

@@ -135,8 +135,10 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[1:4]
-        grads = operators.attend_backward(ctx.backend, grad, *saved(ctx), *ctx.options, *needed)
+        _, for_query, for_key, for_value, *_ = ctx.needs_input_grad
+        grads = operators.attend_backward(
+            ctx.backend, grad, *saved(ctx), *ctx.options, for_query, for_key, for_value
+        )
         return for_each_input(ctx, [None, *grads])
 
 

@@ -3,6 +3,7 @@
 pack                              turns the mask into bits, and the values into bfloat16 tiles
 tensor_forward, tensor_backward   one set of weights for all channels, on tensor cores
 cell_forward, cell_backward       the observed cells one by one, with a maximum for each channel
+key_splits                        shares out the keys of a forward pass that has few programs
 parts                             adds up the gradients that several programs wrote
 means                             channels with no observation, under empty="mean"
 embedding                         the time features of MultiTimeAttention
@@ -21,7 +22,7 @@ denominator  its sum of weights. The output is their ratio, the channel's averag
 underflow    a channel whose scores lie so far below the row maximum that its denominator vanishes.
 chunk, word  64 keys, and 64 channels: as many cells as one integer has bits.
 pieces       the bfloat16 tiles that add up to a float16 or float32 one (runtime/triton_products).
-split        one program's share of a head's queries or keys, in the backward pass.
+split        one program's share of a head's queries or keys.
 part         the term of a gradient that one split and one tile of channels contribute.
 
 Index arrays. They lie in the buffers of ../layout.py, and buffers.py finds them there.

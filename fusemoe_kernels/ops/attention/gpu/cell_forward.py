@@ -23,6 +23,7 @@ from fusemoe_kernels.ops.attention.gpu.buffers import (
     summary_of,
     unravel,
 )
+from fusemoe_kernels.ops.attention.gpu.key_splits import merge_splits, store_split
 from fusemoe_kernels.ops.attention.gpu.masks import most_bits, pop_lowest_bit, undropped
 from fusemoe_kernels.ops.attention.gpu.scores import LOG2_E, LOWEST, dot_heads, score_factor
 from fusemoe_kernels.runtime.triton_math import reciprocal, store
@@ -40,6 +41,7 @@ def cell_forward_kernel(
     out: tl.tensor,  # [B, Lq, H, C]
     stats: tl.tensor,  # [B, H, Lq, 2 * CP]
     maxima: tl.tensor,  # [B, H, ...]
+    split_sums: tl.tensor,  # [B * H, Lq, key splits, 3, CP], or None if the keys are not split
     query_batch_stride: tl.tensor,
     query_head_stride: tl.tensor,
     query_row_stride: tl.tensor,
@@ -53,6 +55,7 @@ def cell_forward_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     channels: tl.tensor,
+    key_splits: tl.tensor,
     scale: tl.tensor,
     threshold: tl.tensor,  # keep_threshold(dropout_p)
     kept_scale: tl.tensor,  # 1 / (1 - dropout_p)
@@ -63,13 +66,14 @@ def cell_forward_kernel(
     BC: tl.constexpr,
     BD: tl.constexpr,
 ) -> None:
-    """One program takes BQ of one head's queries, and BC channels."""
-    width = padded(channels)
-    rest, channel_tile = unravel(tl.program_id(0), tl.cdiv(channels, BC))
+    """One program takes BQ of one head's queries, BC channels, and one split of the keys."""
+    width, splits = padded(channels), 1 if split_sums is None else key_splits
+    rest, key_split = unravel(tl.program_id(0), splits)
+    rest, channel_tile = unravel(rest, tl.cdiv(channels, BC))
     head, query_tile = unravel(rest, tl.cdiv(queries, BQ))
     b, h = unravel(head, heads)
     _, ends, channel_bits, _ = summary_of(summary, b, keys, width)
-    _, underflow_flags, channel_maxima = maxima_of(maxima, head, queries, width, True)
+    _, underflow_flags, _ = maxima_of(maxima, head, queries, width, True)
     flags = rows_at(underflow_flags, query_tile * BQ // QUERY_GROUP, width, 1)
     c = channel_tile * BC + tl.arange(0, BC)
     selected = select_channels(flags, c, channels, seed)
@@ -87,7 +91,7 @@ def cell_forward_kernel(
 
     channel_max = tl.full([BQ, BC], LOWEST, tl.float32)
     numerator, denominator = tl.zeros_like(channel_max), tl.zeros_like(channel_max)
-    for chunk in tl.range(tl.cdiv(length, CHUNK), num_stages=1):
+    for chunk in tl.range(key_split, tl.cdiv(length, CHUNK), splits, num_stages=1):
         bits = tl.load(rows_at(channel_bits, chunk, width, 1) + c, selected, 0).to(tl.uint64)
         # In halves as wide as a warp, so that each gather is one shuffle.
         first = chunk * CHUNK
@@ -107,8 +111,69 @@ def cell_forward_kernel(
             numerator = numerator * rescale + weights * kept
             channel_max, denominator = new_max, denominator * rescale + weights
 
+    sums = channel_max, numerator, denominator
+    if split_sums is None:
+        _write_results(
+            sums, out, stats, maxima, head, i, c, selected, heads, queries, channels, kept_scale
+        )
+    else:
+        rows = head.to(tl.int64) * queries + i
+        store_split(split_sums, rows, valid, c, sums, key_split, splits, width)
+
+
+@triton.jit(do_not_specialize=VARYING)
+def cell_merge_kernel(
+    split_sums: tl.tensor,  # [B * H, Lq, key splits, 3, CP]
+    seed: tl.tensor,  # [1], or None
+    out: tl.tensor,  # [B, Lq, H, C]
+    stats: tl.tensor,  # [B, H, Lq, 2 * CP]
+    maxima: tl.tensor,  # [B, H, ...]
+    heads: tl.tensor,
+    queries: tl.tensor,
+    channels: tl.tensor,
+    key_splits: tl.tensor,
+    kept_scale: tl.tensor,  # 1 / (1 - dropout_p)
+    BQ: tl.constexpr,  # as in cell_forward_kernel, and so is BC
+    BC: tl.constexpr,
+) -> None:
+    """One program finishes BQ of one head's queries, and BC channels, from the keys' splits."""
+    width = padded(channels)
+    rest, channel_tile = unravel(tl.program_id(0), tl.cdiv(channels, BC))
+    head, query_tile = unravel(rest, tl.cdiv(queries, BQ))
+    _, underflow_flags, _ = maxima_of(maxima, head, queries, width, True)
+    flags = rows_at(underflow_flags, query_tile * BQ // QUERY_GROUP, width, 1)
+    i, c = query_tile * BQ + tl.arange(0, BQ), channel_tile * BC + tl.arange(0, BC)
+    selected = select_channels(flags, c, channels, seed)
+    if tl.max(selected.to(tl.int32)) > 0:
+        rows = head.to(tl.int64) * queries + i
+        sums = merge_splits(split_sums, rows, i < queries, c, key_splits, width)
+        _write_results(
+            sums, out, stats, maxima, head, i, c, selected, heads, queries, channels, kept_scale
+        )
+
+
+@triton.jit
+def _write_results(
+    sums: tl.tuple,  # maxima, numerators and denominators, each [BQ, BC]
+    out: tl.tensor,
+    stats: tl.tensor,
+    maxima: tl.tensor,
+    head: tl.tensor,  # b * H + h
+    i: tl.tensor,  # [BQ]
+    c: tl.tensor,  # [BC]
+    selected: tl.tensor,  # [BC]
+    heads: tl.tensor,
+    queries: tl.tensor,
+    channels: tl.tensor,
+    kept_scale: tl.tensor,
+) -> None:
+    """Store the selected channels of a tile of the output, and what the backward pass needs."""
+    channel_max, numerator, denominator = sums
+    width = padded(channels)
+    b, h = unravel(head, heads)
+    _, _, channel_maxima = maxima_of(maxima, head, queries, width, True)
     inverse = tl.where(denominator == 0, 0.0, reciprocal(denominator))
-    average, done = numerator * inverse, valid[:, None] & selected[None, :]
+    average, done = numerator * inverse, (i < queries)[:, None] & selected[None, :]
     to = output_rows(out, b, h, i, heads, queries, channels)[:, None] + c[None, :]
     store(to, average * kept_scale, done)
     to = stats_rows(stats, head, i, queries, width, True)[:, None] + c[None, :]

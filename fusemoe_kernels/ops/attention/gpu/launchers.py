@@ -14,21 +14,26 @@ from torch import Tensor
 
 from fusemoe_kernels.ops.attention.gpu import means
 from fusemoe_kernels.ops.attention.gpu.cell_backward import cell_backward_kernel
-from fusemoe_kernels.ops.attention.gpu.cell_forward import cell_forward_kernel
+from fusemoe_kernels.ops.attention.gpu.cell_forward import cell_forward_kernel, cell_merge_kernel
 from fusemoe_kernels.ops.attention.gpu.embedding import embed_series, embed_series_backward
 from fusemoe_kernels.ops.attention.gpu.masks import mask_kind
 from fusemoe_kernels.ops.attention.gpu.pack import pack_kernel
 from fusemoe_kernels.ops.attention.gpu.parts import sum_parts_kernel
 from fusemoe_kernels.ops.attention.gpu.tensor_backward import tensor_backward_kernel
-from fusemoe_kernels.ops.attention.gpu.tensor_forward import tensor_forward_kernel
+from fusemoe_kernels.ops.attention.gpu.tensor_forward import (
+    tensor_forward_kernel,
+    tensor_merge_kernel,
+)
 from fusemoe_kernels.ops.attention.gpu.tiles import (
     SMALL_CELL_FORWARD,
+    TENSOR_MERGE,
     Tile,
     choose_tiles,
+    forward_splits,
     length_class,
     split_work,
 )
-from fusemoe_kernels.ops.attention.layout import CHUNK, piece_count
+from fusemoe_kernels.ops.attention.layout import CHUNK, padded, piece_count
 from fusemoe_kernels.runtime.dropout import keep_scale, keep_threshold
 from fusemoe_kernels.runtime.triton_launch import card, ceil_div, launch, tile_size
 from fusemoe_kernels.runtime.triton_parts import add_parts
@@ -36,6 +41,7 @@ from fusemoe_kernels.runtime.triton_parts import add_parts
 __all__ = ["attend", "attend_backward", "embed_series", "embed_series_backward"]
 
 SMALL_OUTPUT = 1024  # numbers for each sample
+SMALL_WORK = 8  # chunks of keys for each processor, over all samples and heads
 SUM_ELEMENTS = 2048  # that a program of the last sum reads at a time
 SUM_WARPS = 2
 PACK_WARPS = 4
@@ -61,12 +67,16 @@ class _Call:
         self.card, self.mask, pieces = card(value.device), mask_kind(mask), piece_count(value.dtype)
         self.on_tensor_cores, self.on_cells = seed is None, seed is not None or self.mask == "cells"
 
-        # Compiling H and C in saves a third of the instructions. Small series, whose time is the
-        # host's, share one set of compiled kernels instead.
-        self.small = self.heads * self.queries * self.channels < SMALL_OUTPUT
+        # Compiling H and C in saves a third of the instructions. Small calls take less time than
+        # their launches, so they share one set of compiled kernels instead.
+        chunks = self.batch * self.heads * ceil_div(self.keys, CHUNK)
+        self.small = (
+            self.heads * self.queries * self.channels < SMALL_OUTPUT
+            and chunks <= SMALL_WORK * self.card.processors
+        )
         compiled_in = {"heads": tl.constexpr(self.heads), "channels": tl.constexpr(self.channels)}
         self.constant_sizes = {} if self.small else compiled_in
-        # So do the cell kernels of all widths, where they serve only the rare underflow.
+        # Without dropout the cell kernels seldom have work, so all sizes share theirs too.
         self.cell_sizes = {} if self.on_tensor_cores else self.constant_sizes
         self.length = "middling" if self.small else length_class(self.keys)
         self.tiles = choose_tiles(
@@ -160,22 +170,42 @@ def attend(
     )  # fmt: skip
     channel_tiles = 1 if call.mask == "cells" else ceil_div(call.channels, CHUNK)
     programs = call.batch * ceil_div(call.keys, CHUNK) * channel_tiles
-    call.launch(pack_kernel, programs, PACK_WARPS, **call.constant_sizes)
+    columns = CHUNK if call.small else tile_size(call.channels, 16, CHUNK)
+    call.launch(pack_kernel, programs, PACK_WARPS, BC=columns, **call.constant_sizes)
     if call.on_tensor_cores:
-        tile = call.tiles.tensor_forward
-        programs = call.output_tiles(tile)
-        call.launch_tiled(tensor_forward_kernel, programs, tile, **call.constant_sizes)
+        tile, sizes = call.tiles.tensor_forward, call.constant_sizes
+        _forward(call, tensor_forward_kernel, tile, tensor_merge_kernel, TENSOR_MERGE, sizes)
     if call.on_cells:
         tile = call.tiles.cell_forward
         few = call.output_tiles(SMALL_CELL_FORWARD) < 4 * call.card.processors
         if seed is not None and (call.small or (few and call.length != "short")):
             tile = SMALL_CELL_FORWARD
-        call.launch_tiled(cell_forward_kernel, call.output_tiles(tile), tile, **call.cell_sizes)
+        _forward(call, cell_forward_kernel, tile, cell_merge_kernel, tile, call.cell_sizes)
     if mean and mask is not None:
         programs = call.batch * ceil_div(call.channels, means.BC.value)
         if seed is not None:
             programs *= call.heads * ceil_div(call.queries, means.BQ.value)
         call.launch(means.mean_forward_kernel, programs)
+
+
+def _forward(
+    call: _Call,
+    kernel: triton.JITFunction,
+    tile: Tile,
+    merge_kernel: triton.JITFunction,
+    merge_tile: Tile,
+    sizes: dict[str, Any],
+) -> None:
+    """Launch a forward kernel, and if it splits the keys, the kernel that merges the splits."""
+    programs, sums = call.output_tiles(tile), None
+    splits = forward_splits(call.card, programs * tile.warps, call.keys)
+    if splits > 1:
+        rows = call.batch * call.heads * call.queries
+        sums = call.arguments["maxima"].new_empty(rows, splits, 3, padded(call.channels))
+    own = sizes | {"split_sums": sums, "key_splits": splits}
+    call.launch_tiled(kernel, programs * splits, tile, **own)
+    if splits > 1:
+        call.launch_tiled(merge_kernel, call.output_tiles(merge_tile), merge_tile, **own)
 
 
 def attend_backward(

@@ -30,6 +30,7 @@ def pack_kernel(
     channels: tl.tensor,
     MASK: tl.constexpr,
     PIECES: tl.constexpr,
+    BC: tl.constexpr,  # a word, or less if that holds all channels
 ) -> None:
     """One program takes a chunk of one sample's keys, a word of channels at a time.
 
@@ -46,7 +47,7 @@ def pack_kernel(
 
     live = tl.zeros([CHUNK], tl.int1)
     for first in tl.range(channel_tile * span, (channel_tile + 1) * span, CHUNK, num_stages=1):
-        c = first + place
+        c = first + tl.arange(0, BC)
         seen = observed(mask, first_step, place, keys - first_key, c, channels, MASK)
         if packed is not None:
             # The load does not wait for the mask, and can fetch whole vectors.
@@ -68,7 +69,7 @@ def pack_kernel(
             _store_bits(by_channel, tl.trans(seen), c < width)
         else:  # most chunks of a padded batch
             tl.store(by_key + place, 0)
-            tl.store(by_channel + place, 0, c < width)
+            tl.store(by_channel + tl.arange(0, BC), 0, c < width)
 
     if channel_tile == 0:
         tl.store(biases + j, tl.where(live, 0.0, -float("inf")))
@@ -78,8 +79,16 @@ def pack_kernel(
 
 @triton.jit
 def _store_bits(words: tl.tensor, seen: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """Store each wanted row of seen [CHUNK, CHUNK] as one int64. Returns which rows have a bit."""
-    ones = seen.reshape(CHUNK, 2, 32).to(tl.int32) << tl.arange(0, 32)[None, None, :]
-    halves, half = tl.sum(ones, 2), 2 * tl.arange(0, CHUNK)[:, None] + tl.arange(0, 2)[None, :]
-    tl.store(words.to(tl.pointer_type(tl.int32)) + half, halves, wanted[:, None])
-    return tl.max((halves != 0).to(tl.int32), 1) > 0
+    """Store each wanted row of seen [M, N <= 64] as one int64. Returns which rows have a bit."""
+    M: tl.constexpr = seen.shape[0]
+    N: tl.constexpr = seen.shape[1]
+    if N == CHUNK:  # in halves, since 64-bit sums take twice the instructions
+        ones = seen.reshape(M, 2, 32).to(tl.int32) << tl.arange(0, 32)[None, None, :]
+        halves, half = tl.sum(ones, 2), 2 * tl.arange(0, M)[:, None] + tl.arange(0, 2)[None, :]
+        tl.store(words.to(tl.pointer_type(tl.int32)) + half, halves, wanted[:, None])
+        has_bits = tl.max((halves != 0).to(tl.int32), 1) > 0
+    else:
+        bits = tl.sum(seen.to(tl.uint32) << tl.arange(0, N)[None, :].to(tl.uint32), 1)
+        tl.store(words + tl.arange(0, M), bits.to(tl.int64), wanted)
+        has_bits = bits != 0
+    return has_bits

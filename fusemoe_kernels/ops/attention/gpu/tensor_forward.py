@@ -23,6 +23,7 @@ from fusemoe_kernels.ops.attention.gpu.buffers import (
     summary_of,
     unravel,
 )
+from fusemoe_kernels.ops.attention.gpu.key_splits import merge_splits, store_split
 from fusemoe_kernels.ops.attention.gpu.scores import LOG2_E, LOWEST, dot_heads, score_factor
 from fusemoe_kernels.runtime.triton_math import narrow, reciprocal, store
 from fusemoe_kernels.runtime.triton_products import add_product, split
@@ -39,6 +40,7 @@ def tensor_forward_kernel(
     out: tl.tensor,  # [B, Lq, H, C]
     stats: tl.tensor,  # [B, H, Lq, CP + (CP or 16)]
     maxima: tl.tensor,  # [B, H, ...]
+    split_sums: tl.tensor,  # [B * H, Lq, key splits, 3, CP], or None if the keys are not split
     query_batch_stride: tl.tensor,
     query_head_stride: tl.tensor,
     query_row_stride: tl.tensor,
@@ -49,6 +51,7 @@ def tensor_forward_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     channels: tl.tensor,
+    key_splits: tl.tensor,
     scale: tl.tensor,
     D: tl.constexpr,
     UNIT: tl.constexpr,  # of the strides
@@ -59,9 +62,10 @@ def tensor_forward_kernel(
     BC: tl.constexpr,
     BD: tl.constexpr,
 ) -> None:
-    """One program takes BQ of one head's queries, and BC channels."""
-    width = padded(channels)
-    rest, channel_tile = unravel(tl.program_id(0), tl.cdiv(channels, BC))
+    """One program takes BQ of one head's queries, BC channels, and one split of the keys."""
+    width, splits = padded(channels), 1 if split_sums is None else key_splits
+    rest, key_split = unravel(tl.program_id(0), splits)
+    rest, channel_tile = unravel(rest, tl.cdiv(channels, BC))
     head, query_tile = unravel(rest, tl.cdiv(queries, BQ))
     b, h = unravel(head, heads)
     i, d = query_tile * BQ + tl.arange(0, BQ), tl.arange(0, BD)
@@ -69,7 +73,7 @@ def tensor_forward_kernel(
     query = head_start(query, b, h, query_batch_stride, query_head_stride, UNIT)
     q_rows = rows_at(query, i, query_row_stride, UNIT)
     q = load_tile(q_rows, valid, d, D)
-    biases, ends, channel_bits, _ = summary_of(summary, b, keys, width)
+    biases, ends, _, _ = summary_of(summary, b, keys, width)
     length = live_length(ends, keys)
     q = score_factor(q, PIECES)
     key = head_start(key, b, h, key_batch_stride, key_head_stride, UNIT)
@@ -79,7 +83,7 @@ def tensor_forward_kernel(
     row_max = tl.full([BQ], LOWEST, tl.float32)
     numerator = tl.zeros([BQ, BC], tl.float32)
     denominator = tl.zeros([BQ, BC if PER_CHANNEL else 1], tl.float32)
-    for first in range(0, length, BK):
+    for first in range(key_split * BK, length, splits * BK):
         # No load depends on another, so Triton can fetch the next tiles during the products.
         j = first + tl.arange(0, BK)
         inside, k_rows = j < length, rows_at(key, j, key_row_stride, UNIT)
@@ -97,6 +101,78 @@ def tensor_forward_kernel(
         else:
             denominator = denominator * rescale + tl.sum(as_rounded(weights, PIECES), 1)[:, None]
 
+    if split_sums is None:
+        _write_results(
+            row_max, numerator, denominator, summary, out, stats, maxima, head, query_tile,
+            channel_tile, length, heads, queries, keys, channels, PER_CHANNEL,
+        )  # fmt: skip
+    else:
+        sums = row_max[:, None], numerator, denominator
+        own_rows = head.to(tl.int64) * queries + i
+        store_split(split_sums, own_rows, valid, c, sums, key_split, splits, width)
+
+
+@triton.jit(do_not_specialize=VARYING)
+def tensor_merge_kernel(
+    split_sums: tl.tensor,  # [B * H, Lq, key splits, 3, CP]
+    summary: tl.tensor,  # [B, ...]
+    out: tl.tensor,  # [B, Lq, H, C]
+    stats: tl.tensor,  # [B, H, Lq, CP + (CP or 16)]
+    maxima: tl.tensor,  # [B, H, ...]
+    heads: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    channels: tl.tensor,
+    key_splits: tl.tensor,
+    PER_CHANNEL: tl.constexpr,
+    BQ: tl.constexpr,  # QUERY_GROUP
+    BC: tl.constexpr,  # divides CP
+) -> None:
+    """One program finishes BQ of one head's queries, and BC channels, from the keys' splits."""
+    width = padded(channels)
+    rest, channel_tile = unravel(tl.program_id(0), tl.cdiv(channels, BC))
+    head, query_tile = unravel(rest, tl.cdiv(queries, BQ))
+    # Rows past the last query repeat it, since zeros would look like an underflow.
+    i = tl.minimum(query_tile * BQ + tl.arange(0, BQ), queries - 1)
+    c, rows = channel_tile * BC + tl.arange(0, BC), head.to(tl.int64) * queries + i
+    highest, numerator, denominator = merge_splits(split_sums, rows, i >= 0, c, key_splits, width)
+    # What the channels share was stored in every column.
+    row_max = tl.max(highest, 1)
+    if not PER_CHANNEL:
+        denominator = tl.max(denominator, 1)[:, None]
+    _, ends, _, _ = summary_of(summary, head // heads, keys, width)
+    _write_results(
+        row_max, numerator, denominator, summary, out, stats, maxima, head, query_tile,
+        channel_tile, live_length(ends, keys), heads, queries, keys, channels, PER_CHANNEL,
+    )  # fmt: skip
+
+
+@triton.jit
+def _write_results(
+    row_max: tl.tensor,  # [BQ]
+    numerator: tl.tensor,  # [BQ, BC]
+    denominator: tl.tensor,  # [BQ, BC or 1]
+    summary: tl.tensor,
+    out: tl.tensor,
+    stats: tl.tensor,
+    maxima: tl.tensor,
+    head: tl.tensor,  # b * H + h
+    query_tile: tl.tensor,
+    channel_tile: tl.tensor,
+    length: tl.tensor,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    channels: tl.tensor,
+    PER_CHANNEL: tl.constexpr,
+) -> None:
+    """Store one tile of the output, what the backward pass needs of it, and its underflows."""
+    BQ: tl.constexpr = numerator.shape[0]
+    BC: tl.constexpr = numerator.shape[1]
+    i, c = query_tile * BQ + tl.arange(0, BQ), channel_tile * BC + tl.arange(0, BC)
+    valid, width = i < queries, padded(channels)
+    b, h = unravel(head, heads)
+    _, ends, channel_bits, _ = summary_of(summary, b, keys, width)
     # A NaN in another channel's key fails this test too, and so is kept out of this channel.
     usable = denominator >= LEAST_DENOMINATOR if PER_CHANNEL else denominator != 0
     inverse = tl.where(usable, reciprocal(denominator), 0.0)

@@ -1,4 +1,4 @@
-"""The attention's tile sizes, and how the backward pass is shared out among programs."""
+"""The attention's tile sizes, and how the work is shared out among programs."""
 
 import functools
 from typing import NamedTuple
@@ -7,6 +7,7 @@ from fusemoe_kernels.ops.attention.layout import CHUNK, QUERY_GROUP
 from fusemoe_kernels.runtime.triton_launch import Card, tile_size
 
 MOST_SPLITS = 32  # of the queries and of the keys; each split is a float32 copy of a gradient
+LEAST_SPLIT_KEYS = 256  # of one split in the forward pass
 _SM90_BYTES = 227 * 1024
 
 
@@ -31,6 +32,7 @@ class Tiles(NamedTuple):
 
 # For the cell kernel's forward in a small call. With 4 queries in each warp, a step is shorter.
 SMALL_CELL_FORWARD = Tile(16, CHUNK, 32, warps=4)
+TENSOR_MERGE = Tile(QUERY_GROUP, 0, 16)  # narrow, since such a call has few programs
 
 
 def length_class(keys: int) -> str:
@@ -58,12 +60,15 @@ def choose_tiles(
 
     stages = 2 if length == "long" and row <= 128 else 1
     keys = 16 if length == "short" else 64 if stages == 2 or (roomy and row > 128) else 32
-    forward = Tile(QUERY_GROUP, keys, tile_channels, stages=stages)
+    # With 168 registers three programs fit a processor, and the narrowest heads do not spill.
+    narrow_head = roomy and stages == 2 and pieces * columns == 16 and not for_value
+    registers = 168 if narrow_head else None
+    forward = Tile(QUERY_GROUP, keys, tile_channels, stages=stages, registers=registers)
     if roomy and row > 512 and for_value:
         backward = Tile(32, 32, tile_channels)
     elif roomy:
         keys = 16 if row > 512 or length == "short" else 32 if row > 256 else 64
-        backward = Tile(64, keys, tile_channels, stages=stages)
+        backward = Tile(64, keys, tile_channels, stages=stages, registers=registers)
     else:
         keys = 16 if row > 384 or length == "short" else 32 if row > 256 else 64
         backward = Tile(64 if row <= 128 else 32, keys, tile_channels, stages=stages)
@@ -86,8 +91,14 @@ def choose_tiles(
     )
 
 
+def forward_splits(card: Card, warps: int, keys: int) -> int:
+    """Into how many splits to cut the keys of a forward pass that has this many warps without."""
+    splits = min(8 * card.processors // warps, keys // LEAST_SPLIT_KEYS, MOST_SPLITS)
+    return splits if splits >= 4 else 1  # fewer would not pay for the launch that merges them
+
+
 def split_work(programs: int, query_tiles: int, key_tiles: int, wanted: int) -> tuple[int, int]:
-    """Into how many splits to cut the queries and the keys, to have the wanted programs."""
+    """Into how many splits the backward pass cuts queries and keys, to have `wanted` programs."""
     query_splits = key_splits = 1
     while programs * query_splits * key_splits < wanted:
         more_queries = query_splits < min(query_tiles, MOST_SPLITS)
