@@ -5,6 +5,7 @@ import collections
 import pytest
 import torch
 
+import fusemoe_kernels as fk
 from fusemoe_kernels.nn.attention import MultiTimeAttention
 from tests.attention.cases import make_inputs, results
 from tests.support.offline import CARDS, assert_fits_shared_memory, compile_offline
@@ -22,6 +23,10 @@ def other_paths():
     """Sizes of 1 become constants, unless a kernel rules that out."""
     ones = dict(batch=1, queries=1, keys=1, channels=1)
     results(make_inputs(dtype=torch.float16, mask="steps", **ones), empty="mean", dropout_p=0.1)
+
+
+def one_long_series():
+    fk.mtand_attention(**make_inputs(dtype=torch.bfloat16, batch=1, keys=1024))
 
 
 def the_layer(lengths=(9,)):
@@ -54,6 +59,12 @@ def test_the_widest_tiles_fit_the_smallest_card():
 
 def test_the_other_paths_compile():
     assert_fits_shared_memory(compile_offline(other_paths, [80]))
+
+
+def test_one_long_series_is_shared_among_programs():
+    launches = compile_offline(one_long_series, [80], "shared memory")
+    assert {launch.kernel for launch in launches} >= {"tensor_merge_kernel", "cell_merge_kernel"}
+    assert_fits_shared_memory(launches)
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ pytestmark = [pytest.mark.gpu, on_targets(TRITON)]
         dict(batch=4, queries=128, keys=203, head_dim=128, channels=82),
         dict(batch=4, heads=8, queries=48, keys=256, channels=60),
         dict(batch=4, heads=8, queries=48, keys=5, channels=768, mask="steps"),
+        dict(batch=2, heads=2, queries=70, keys=3000, channels=20),
         dict(batch=600, queries=8, keys=40, head_dim=256, channels=200),
     ],
     ids=str,

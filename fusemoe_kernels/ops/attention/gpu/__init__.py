@@ -10,7 +10,8 @@ embedding                         the time features of MultiTimeAttention
 
 Sizes. B, H, Lq, Lk, C and D count samples, heads, queries, keys, channels and head dimensions. A
 tile is the block of a matrix that one program holds: BQ queries, BK keys, BC channels or BD head
-dimensions. b, h, i, j, c and d index those six axes, and `head` is b * H + h.
+dimensions. b, h, i, j, c and d index those six axes, and `head` is b * H + h. CP, which the code
+calls `width`, is C rounded up to a multiple of 16.
 
 Words.
 cell         one key in one channel. The mask says which cells are observed.

@@ -155,9 +155,9 @@ def cell_merge_kernel(
 @triton.jit
 def _write_results(
     sums: tl.tuple,  # maxima, numerators and denominators, each [BQ, BC]
-    out: tl.tensor,
-    stats: tl.tensor,
-    maxima: tl.tensor,
+    out: tl.tensor,  # [B, Lq, H, C]
+    stats: tl.tensor,  # [B, H, Lq, 2 * CP]
+    maxima: tl.tensor,  # [B, H, ...]
     head: tl.tensor,  # b * H + h
     i: tl.tensor,  # [BQ]
     c: tl.tensor,  # [BC]

@@ -120,9 +120,9 @@ def embed_kernel(
 
 @triton.jit
 def _live_steps(
-    mask: tl.tensor,
-    first_step: tl.tensor,
-    count: tl.tensor,
+    mask: tl.tensor,  # [B, Lk, C or 1], or None
+    first_step: tl.tensor,  # b * Lk + a key
+    count: tl.tensor,  # the steps from here on are outside
     channels: tl.tensor,
     MASK: tl.constexpr,
 ) -> tl.tensor:
@@ -146,13 +146,13 @@ def _angles(
 
 @triton.jit
 def _embed(
-    times: tl.tensor,
-    row: tl.tensor,
-    inside: tl.tensor,
-    alive: tl.tensor,
-    frequencies: tl.tensor,
-    phases: tl.tensor,
-    features: tl.tensor,
+    times: tl.tensor,  # [all rows]
+    row: tl.tensor,  # [ROWS]
+    inside: tl.tensor,  # [ROWS]
+    alive: tl.tensor,  # [ROWS]; the other rows inside get 0
+    frequencies: tl.tensor,  # [E]
+    phases: tl.tensor,  # [E]
+    features: tl.tensor,  # [all rows, E]
     E: tl.constexpr,
 ) -> None:
     time = tl.load(times + row, alive, 0.0)
@@ -191,13 +191,13 @@ def embed_backward_kernel(
 
 @triton.jit
 def _differentiate(
-    grad: tl.tensor,
-    times: tl.tensor,
-    row: tl.tensor,
-    alive: tl.tensor,
-    frequencies: tl.tensor,
-    phases: tl.tensor,
-    part: tl.tensor,
+    grad: tl.tensor,  # [all rows, E]
+    times: tl.tensor,  # [all rows]
+    row: tl.tensor,  # [ROWS]
+    alive: tl.tensor,  # [ROWS]
+    frequencies: tl.tensor,  # [E]
+    phases: tl.tensor,  # [E]
+    part: tl.tensor,  # [2, E]
     E: tl.constexpr,
 ) -> None:
     time = tl.load(times + row, alive, 0.0)

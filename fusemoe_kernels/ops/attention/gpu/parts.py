@@ -89,9 +89,9 @@ def sum_parts_kernel(
 
 @triton.jit
 def _sum(
-    parts: tl.tensor,
-    grad: tl.tensor,
-    summary: tl.tensor,
+    parts: tl.tensor,  # [parts, B, H, length, D]
+    grad: tl.tensor,  # [B or 1, H, length, D]
+    summary: tl.tensor,  # [B, ...], or None
     job: tl.tensor,
     head_stride: tl.tensor,
     row_stride: tl.tensor,

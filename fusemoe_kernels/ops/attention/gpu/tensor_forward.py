@@ -152,10 +152,10 @@ def _write_results(
     row_max: tl.tensor,  # [BQ]
     numerator: tl.tensor,  # [BQ, BC]
     denominator: tl.tensor,  # [BQ, BC or 1]
-    summary: tl.tensor,
-    out: tl.tensor,
-    stats: tl.tensor,
-    maxima: tl.tensor,
+    summary: tl.tensor,  # [B, ...]
+    out: tl.tensor,  # [B, Lq, H, C]
+    stats: tl.tensor,  # [B, H, Lq, CP + (CP or 16)]
+    maxima: tl.tensor,  # [B, H, ...]
     head: tl.tensor,  # b * H + h
     query_tile: tl.tensor,
     channel_tile: tl.tensor,
