@@ -140,6 +140,9 @@ def _attention(normal: Callable[..., Tensor]) -> Iterator[Probe]:
         (F32,),
         with_constant_denominators,
     )
+    long = {"query": normal(1, 1, 9, 8), "key": normal(1, 1, 1030, 8), "value": normal(1, 1030, 5)}
+    long["mask"] = normal(1, 1030, 5) > 1.5
+    yield Probe("mtand_attention, one long series", fk.mtand_attention, long, ())
     large = {
         "query": normal(1, 1, 70, 128),
         "key": normal(2, 1, 90, 128),
