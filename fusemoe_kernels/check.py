@@ -237,6 +237,7 @@ def _experts(normal: Callable[..., Tensor]) -> Iterator[Probe]:
         ("few rows", 5, 264, 136, 0.0, (BF16,)),
         ("long rows", 5, 2112, 24, 0.0, ()),
         ("narrow", 600, 128, 128, 0.0, (BF16,)),
+        ("widest narrow", 600, 256, 128, 0.0, ()),
         ("wide", 300, 264, 136, 0.0, (F32, BF16)),
     ]:
         indices = normal(tokens, NUM_EXPERTS - 1).argsort(-1)[:, :TOP_K]

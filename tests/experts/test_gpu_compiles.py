@@ -34,6 +34,7 @@ def run_large(device="cpu"):
     with mock.patch.multiple(tilings, SMALL_PRODUCT=0, CAST_ROWS=32):
         run(Case(MANY, (128, 256, 128), torch.float32, GENERAL), device)
         run(Case(MANY, (264, 256, 128), torch.bfloat16, GENERAL), device)
+        run(Case(MANY, (259, 131, 67), torch.bfloat16, GENERAL), device)
 
 
 def tiling_of(options):

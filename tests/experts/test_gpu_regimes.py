@@ -168,10 +168,11 @@ def test_large_products_cast_once_under_autocast_and_recompute_in_float32(
     assert_autocast_matches(fk.grouped_linear, linear_inputs(plan, 32, 24), torch.bfloat16)
 
 
-def test_the_broad_tile_of_large_weight_gradients(target, kernels, monkeypatch):
+@pytest.mark.parametrize("sizes", [(264, 264, 24), (259, 131, 21)], ids=["aligned", "odd"])
+def test_the_tiles_of_large_16_bit_products(target, kernels, monkeypatch, sizes):
     monkeypatch.setattr(tilings, "SMALL_PRODUCT", 0)
     monkeypatch.setattr(tilings, "CAST_ROWS", 32)
-    inputs = ffn_inputs(plan_with_counts(target.device, [131, 5]), 264, 264, 24, torch.float16)
+    inputs = ffn_inputs(plan_with_counts(target.device, [131, 5]), *sizes, torch.float16)
     assert_matches_reference(fk.expert_ffn, **inputs)
     assert kernels == GENERAL
 

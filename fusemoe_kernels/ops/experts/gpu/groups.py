@@ -199,7 +199,7 @@ def load_rows(
             "mov.b32 $0, $1;", "=r,r", [rows], tl.uint32, is_pure=True, pack=1
         )
     pointers = starts[None, :] + (rows.to(tl.int64) * width)[:, None]
-    return load_masked(pointers, row_mask, column_mask, DTYPE, ".cg")
+    return load_masked(pointers, row_mask, column_mask, DTYPE, True)
 
 
 @triton.jit
@@ -208,10 +208,10 @@ def load_masked(
     row_mask: tl.tensor,  # [M], or None
     column_mask: tl.tensor,  # [N]
     DTYPE: tl.constexpr,
-    CACHE: tl.constexpr = "",  # ".cg" keeps numbers that are read once out of the L1 cache
+    ONCE: tl.constexpr = False,  # the numbers are read once, so they bypass the L1 cache
 ) -> tl.tensor:
     mask = column_mask[None, :] if row_mask is None else row_mask[:, None] & column_mask[None, :]
-    return narrow(tl.load(pointers, mask, 0.0, cache_modifier=CACHE), DTYPE)
+    return narrow(tl.load(pointers, mask, 0.0, cache_modifier=".cg" if ONCE else ""), DTYPE)
 
 
 @triton.jit

@@ -157,10 +157,10 @@ def _narrow_backward_kernel(
             if seed is not None:
                 key = tl.load(seed)
             # Hidden tiles are [rows, units], so that a row's sum stays among four threads.
-            for start in range(0, count, BR):
-                # Stores take the rows to read too: keeping the others' addresses would spill.
-                _, used, rows = row_block(first + start, count - start, BR)
-                tokens, row_weights = tokens_and_weights(choices, weights, rows, used, K)
+            # At the largest width, the addresses that LLVM would hoist out of the loop spill.
+            for start in tl.range(0, count, BR, disable_licm=BD > 128):
+                rows, used, read = row_block(first + start, count - start, BR)
+                tokens, row_weights = tokens_and_weights(choices, weights, read, used, K)
                 x_tile = load_rows(x + d, d_mask, tokens, None, D, DTYPE)
                 grad_tile = load_rows(grad + o, o_mask, tokens, None, OUT, DTYPE)
                 z = dot(x_tile, up, None, PRECISION)

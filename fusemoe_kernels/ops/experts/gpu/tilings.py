@@ -37,6 +37,7 @@ class Tiling(NamedTuple):
 #   float32         some are float32, and may be rounded as they are read
 #   large float32   float32 products on sm_90: a larger tile uses each split number more often
 #   odd             their widths rule out vector loads
+#   large odd       the same in 16 bits on sm_90: a larger tile uses each slow load more often
 _FEW_ROWS_PRODUCT = {
     "fast": Tiling(16, 64, 128, 4, 3),
     "float32": Tiling(16, 64, 64, 4, 3),
@@ -48,6 +49,7 @@ _SQUARE = {
     "float32": Tiling(64, 64, 32, 4, 3),
     "large float32": Tiling(128, 128, 32, 8, 3),
     "odd": Tiling(32, 64, 32, 4, 3),
+    "large odd": Tiling(128, 128, 32, 8, 3),
 }
 GROUPED = {
     "product": _SQUARE,
@@ -133,6 +135,8 @@ def grouped_tiling(
         split = groups.dtype == torch.float32 and groups.constants["PRECISION"] != "tf32"
         if split and kind == "float32" and is_large(groups, layer):
             kind = "large float32"
+        if kind == "odd" and groups.dtype != torch.float32 and is_large(groups, layer):
+            kind = "large odd"
         if broad and kind in GROUPED_BROAD[job]:
             return GROUPED_BROAD[job][kind]
     return GROUPED[job][kind]
