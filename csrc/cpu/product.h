@@ -90,7 +90,7 @@ FK_INLINE void multiply_tile(const Panel<T>& panel, int64_t top, Prefetch& prefe
     for (; steps >= Prefetch::kPeriod && prefetch.burst(); steps -= Prefetch::kPeriod) {
       _Pragma("GCC unroll 1") for (int step = 0; step < Prefetch::kPeriod; ++step) take_step();
     }
-  _Pragma("GCC unroll 4") for (; steps > 0; --steps) take_step();
+  _Pragma("GCC unroll 2") for (; steps > 0; --steps) take_step();
 
   const int64_t c_stride = panel.c_stride, addend_stride = panel.addend_stride;
   // `last` is the number of columns in the last vector.
