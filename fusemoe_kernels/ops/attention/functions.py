@@ -136,9 +136,8 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _, for_query, for_key, for_value, *_ = ctx.needs_input_grad
-        grads = operators.attend_backward(
-            ctx.backend, grad, *saved(ctx), *ctx.options, for_query, for_key, for_value
-        )
+        needed = [for_query, for_key, for_value]
+        grads = operators.attend_backward(ctx.backend, grad, *saved(ctx), *ctx.options, *needed)
         return for_each_input(ctx, [None, *grads])
 
 
