@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Mapping, Sequence, Sized
-from typing import Any, NamedTuple, TypeAlias, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
@@ -13,9 +13,9 @@ from fusemoe_kernels.data.cells import column_names, is_gap, read_numbers
 from fusemoe_kernels.data.times import narrow_times, rounding_and_duration
 
 # By modality: (times [L], values [L, C]), a static one's values [C], or None.
-Record: TypeAlias = Mapping[str, Any]
+type Record = Mapping[str, Any]
 # By modality: (values [B, L, C], times [B, L], mask [B, L, C]), or (values [B, C], mask [B, C]).
-Batch: TypeAlias = dict[str, tuple[Tensor, ...]]
+type Batch = dict[str, tuple[Tensor, ...]]
 
 # Times are timestamps if float32 moves one by more than 1, and by this share of their duration.
 TIMESTAMP_ROUNDING = 1e-4

@@ -21,7 +21,7 @@ from fusemoe_kernels.data.batching import (
 from fusemoe_kernels.data.times import narrow_times
 from fusemoe_kernels.runtime.checks import check_int, to_python
 
-Rows = Tensor | np.ndarray | Sequence[int]
+type Rows = Tensor | np.ndarray | Sequence[int]
 
 MAX_STEPS = 1 << 16
 CELLS_AT_ONCE = 1 << 20  # bounds the temporary tensors of `map`

@@ -1,6 +1,6 @@
 """`expert_parallel`: from a plain model to one with sharded experts."""
 
-from typing import TypeVar, cast
+from typing import cast
 
 import torch.distributed as dist
 from torch import nn
@@ -22,11 +22,9 @@ from fusemoe_kernels.nn.names import SavesNames
 from fusemoe_kernels.ops.routing.plan import expert_capacity
 from fusemoe_kernels.runtime.checks import check_int, python_arguments
 
-Layer = TypeVar("Layer", bound=nn.Module)
-
 
 @python_arguments
-def expert_parallel(
+def expert_parallel[Layer: nn.Module](
     layer: Layer, group: Group = None, *, max_tokens: int | None = None, chunks: int = 1
 ) -> Layer:
     """Shard the experts of a layer, or of all layers in a model, over several ranks.

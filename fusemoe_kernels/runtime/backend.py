@@ -5,7 +5,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,6 @@ from fusemoe_kernels.runtime.checks import check_choice
 from fusemoe_kernels.runtime.private import transforming
 
 BACKENDS = ("auto", "reference", "triton", "native")
-
-Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Family(NamedTuple):
@@ -57,7 +55,7 @@ def use_backend(backend: str) -> Iterator[None]:
         _request.backend = before
 
 
-def constant_when_traced(function: Function) -> Function:
+def constant_when_traced[Function: Callable[..., object]](function: Function) -> Function:
     """torch.compiler.assume_constant_result, without its import of Dynamo and Triton."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,11 +12,8 @@ from torch import Tensor
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8)
 
-Value = TypeVar("Value")
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def to_python(value: Value) -> Value:
+def to_python[Value](value: Value) -> Value:
     """A NumPy scalar as the Python number, bool or string that it stands for; the rest as it is.
 
     NumPy's scalars overflow and round in their own width, torch.compile takes them for tensors,
@@ -30,7 +27,7 @@ def to_python(value: Value) -> Value:
     return cast(Value, value.item())
 
 
-def python_arguments(function: Function) -> Function:
+def python_arguments[Function: Callable[..., Any]](function: Function) -> Function:
     """For constructors: `to_python` on every argument, within containers and arrays too."""
 
     @functools.wraps(function)

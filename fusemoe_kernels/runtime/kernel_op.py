@@ -4,7 +4,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,14 +18,14 @@ from fusemoe_kernels.runtime.plain import are_ready, needs_no_dispatcher
 from fusemoe_kernels.runtime.private import raw_stream
 from fusemoe_kernels.runtime.storage import check_storage
 
-Allocate = TypeVar("Allocate", bound=Callable[..., Any])
-
 NAMESPACE = "fusemoe_kernels"
 _TENSORS = (Tensor, Tensor | None, list[Tensor])
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 
-def kernel_op(family: Family, strided: tuple[str, ...] = ()) -> Callable[[Allocate], Allocate]:
+def kernel_op[Allocate: Callable[..., Any]](
+    family: Family, strided: tuple[str, ...] = ()
+) -> Callable[[Allocate], Allocate]:
     """Make `name(backend, *arguments)`, which only allocates its outputs, into an operator.
 
     The operator makes its tensors contiguous, except those named in `strided`, allocates, and has

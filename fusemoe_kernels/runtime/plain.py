@@ -6,7 +6,7 @@ A plain tensor is a Tensor or a Parameter, dense, and wholly in the memory of a 
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from torch import nn
 from torch.compiler import is_compiling
@@ -20,7 +20,6 @@ except ImportError:  # availability.py tells the user; here nothing is plain
     are_ready = signature = signature_with_layout = lambda *_: None
     attributes = None
 
-Check = TypeVar("Check", bound=Callable[..., None])
 
 MOST_SIGNATURES = 4096  # in each table
 
@@ -32,7 +31,7 @@ def remember(table: dict[Any, Any], key: object, value: object) -> None:
     table[key] = value
 
 
-def once_per_signature(check: Check) -> Check:
+def once_per_signature[Check: Callable[..., None]](check: Check) -> Check:
     """Skip `check` for arguments like some that it has passed.
 
     It may depend only on its positional arguments, and of a tensor only on the shape, the dtype

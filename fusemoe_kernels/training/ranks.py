@@ -4,12 +4,12 @@ import contextlib
 import datetime
 import os
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-Group: TypeAlias = "dist.ProcessGroup | None"
+type Group = "dist.ProcessGroup | None"
 
 # A rank with fewer folds waits while another trains a whole one. torchrun notices a dead rank.
 LONGEST_WAIT = datetime.timedelta(days=30)
