@@ -59,7 +59,13 @@ def test_the_number_of_threads_changes_no_bit(target, set_threads, problem, dtyp
 
 @on_targets(CPU)
 @pytest.mark.parametrize(
-    "problem", ["fused, saved pre-activations", "fused, in chunks", "staged, recomputed"]
+    "problem",
+    [
+        "fused, saved pre-activations",
+        "fused, in chunks",
+        "staged, recomputed",
+        "staged, a tall block",
+    ],
 )
 @pytest.mark.parametrize("wanted", ["x", "weights", *PARAMETERS])
 def test_one_gradient_alone(target, problem, wanted):

@@ -95,12 +95,13 @@ __attribute__((flatten)) void HiddenSlab::activate(Range rows, Range columns) co
     const float *const z = first.row(i), *const other = second.row(i);
     float* const h = out.row(i);
     const uint32_t key = ffn_.dropout_key(block_.rows.first + i);
+    const float row_weight = for_backward_ ? ffn_.row_weights[block_.rows.first + i] : 1.f;
     for_each_vector(columns.count, [&](int64_t start, int64_t n) {
       const int64_t j = columns.first + start;
       Vec value = Function{}(load(z + j, n)).value;
       if (dropout.active) value *= dropout.factor(key, first_unit + j);
       if (Function::kGated) value *= load(other + j, n);
-      store(h + j, value);
+      store(h + j, value * row_weight);
     });
   }
 }
@@ -155,12 +156,23 @@ __attribute__((flatten)) void HiddenSlab::differentiate(Range rows, Range column
   }
 }
 
+void HiddenSlab::widen_saved(Range rows, Range columns) const {
+  for (int half = 0; half < ffn_.halves && saved_.is_16_bits(); ++half)
+    copy(part_of(saved_, half).part(rows, columns), preactivations(half).part(rows, columns));
+}
+
+void HiddenSlab::restore_hidden() const {
+  const Range rows{0, block_.rows.count}, columns{0, units_.count};
+  widen_saved(rows, columns);
+  with_activation(ffn_.activation,
+                  [&](auto function) { activate<decltype(function)>(rows, columns); });
+}
+
 void HiddenSlab::backward(const Matrix& x, const Matrix& grad, const Matrix& group_sums,
                           float* b1_sums) const {
   if (!saved_) compute_preactivations(x, nullptr);
   const auto run = [&](Range rows, Range columns) {
-    for (int half = 0; half < ffn_.halves && saved_.is_16_bits(); ++half)
-      copy(part_of(saved_, half).part(rows, columns), preactivations(half).part(rows, columns));
+    widen_saved(rows, columns);
     with_activation(ffn_.activation, [&](auto function) {
       differentiate<decltype(function)>(rows, columns, group_sums);
     });

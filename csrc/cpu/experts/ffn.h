@@ -71,6 +71,9 @@ class HiddenSlab {
   void backward(const Matrix& x, const Matrix& grad, const Matrix& group_sums,
                 float* b1_sums) const;
 
+  // Sets hidden() as backward() does, from the saved pre-activations alone.
+  void restore_hidden() const;
+
   Matrix preactivations(int half) const { return view(preactivations_[half]); }
   Matrix hidden() const { return view(for_backward_ ? hidden_ : preactivations_[0]); }
 
@@ -92,6 +95,9 @@ class HiddenSlab {
 
   // The first layer's product. The epilogue runs where every half is ready.
   void compute_preactivations(const Matrix& x, const Epilogue* epilogue) const;
+
+  // Makes float_preactivations() valid in this part, if they were saved in 16 bits.
+  void widen_saved(Range rows, Range columns) const;
 
   // The elementwise steps of the two passes, on a part of the slab.
   template <class Function>

@@ -25,9 +25,8 @@ struct Backward {
     return wants_x() || weights_grad.numel() + w1_grad.numel() + b1_grad.numel() > 0;
   }
 
-  void hidden_units(HiddenSlab& slab, const Block& block, Range units, const Matrix& x_rows,
-                    const Matrix& grad_rows, const Matrix& group_sums, float* b1_sums) const {
-    slab.move_to(block, units);
+  void differentiate(const HiddenSlab& slab, const Matrix& x_rows, const Matrix& grad_rows,
+                     const Matrix& group_sums, float* b1_sums) const {
     // Without its columns, the gradient is not carried back through w2.
     const Range carried{0, wants_below_w2() ? ffn.out_width : 0};
     slab.backward(x_rows, grad_rows.columns_in(carried), group_sums, b1_sums);
@@ -99,8 +98,8 @@ void Backward::fused(const std::vector<Segment>& segments) const {
       copy(grad.rows_in(block.rows), grad_rows);
 
       for_each_part({0, ffn.hidden}, ffn.slab_units, [&](Range units) {
-        hidden_units(slab, block, units, x_rows, grad_rows, group_sums,
-                     b1_sums.of_segment(number).row(0));
+        slab.move_to(block, units);
+        differentiate(slab, x_rows, grad_rows, group_sums, b1_sums.of_segment(number).row(0));
         if (w2_sums)
           multiply(Product::kWeightGrad, grad_rows, slab.hidden(), w2_term.columns_in(units),
                    ffn.dtype);
@@ -126,30 +125,51 @@ void Backward::fused(const std::vector<Segment>& segments) const {
 
 void Backward::staged() const {
   const Layout& layout = ffn.layout;
-  const Temporary z_grad({layout.rows, ffn.halves * ffn.hidden}, ffn.dtype);
-  {  // The hidden layer is freed before the rows' gradient is touched.
-    const Temporary hidden({layout.rows, ffn.hidden}, ffn.dtype);
-    const Temporary group_sums({layout.rows, unit_groups()});
-    const std::vector<Piece> pieces = share_out(layout.blocks, ffn.hidden, 2 * kUnitGroup);
+  const std::vector<Piece> pieces = share_out(layout.blocks, ffn.hidden, 2 * kUnitGroup);
+  const auto for_each_slab = [&](auto&& body) {
     const auto make_scratch = [&] { return HiddenSlab(ffn, saved, true); };
     parallel_tasks(pieces.size(), make_scratch, [&](int64_t task, HiddenSlab& slab) {
       const Block& block = layout.blocks[pieces[task].owner];
       for_each_part(pieces[task].columns, ffn.slab_units, [&](Range units) {
-        hidden_units(slab, block, units, x.rows_in(block.rows), grad.rows_in(block.rows),
-                     matrix_of(group_sums).rows_in(block.rows), nullptr);
-        for (int half = 0; half < ffn.halves; ++half)
-          copy(slab.preactivations(half), slab.part_of(matrix_of(z_grad), half));
-        if (w2_grad.numel() > 0)
-          copy(slab.hidden(), matrix_of(hidden).rows_in(block.rows).columns_in(units));
+        slab.move_to(block, units);
+        body(slab, block);
       });
+    });
+  };
+  const auto sum_second_layer = [&](In hidden) {
+    sum_gradients(layout, grad, matrix_of(hidden), ffn.row_weights.data(), w2_grad, b2_grad,
+                  ffn.dtype);
+  };
+  const bool wants_w2 = w2_grad.numel() > 0;
+
+  // At most two matrices of the hidden layer's size exist at once. So beside saved pre-activations,
+  // the hidden layer comes and goes before their gradient does.
+  if (saved) {
+    const Temporary hidden({layout.rows, ffn.hidden}, ffn.dtype);
+    if (wants_w2)
+      for_each_slab([&](const HiddenSlab& slab, const Block&) {
+        slab.restore_hidden();
+        copy(slab.hidden(), slab.part_of(matrix_of(hidden), 0));
+      });
+    sum_second_layer(hidden);
+  }
+  const Temporary z_grad({layout.rows, ffn.halves * ffn.hidden}, ffn.dtype);
+  {  // The hidden layer is freed before the rows' gradient is touched.
+    const Temporary hidden({saved ? 0 : layout.rows, ffn.hidden}, ffn.dtype);
+    const Temporary group_sums({layout.rows, unit_groups()});
+    for_each_slab([&](const HiddenSlab& slab, const Block& block) {
+      differentiate(slab, x.rows_in(block.rows), grad.rows_in(block.rows),
+                    matrix_of(group_sums).rows_in(block.rows), nullptr);
+      for (int half = 0; half < ffn.halves; ++half)
+        copy(slab.preactivations(half), slab.part_of(matrix_of(z_grad), half));
+      if (!saved && wants_w2) copy(slab.hidden(), slab.part_of(matrix_of(hidden), 0));
     });
     parallel_for(layout.blocks.size(), layout.tallest * ffn.out_width, [&](int64_t i) {
       const Block& block = layout.blocks[i];
       finish_weights_grad(block, grad.rows_in(block.rows),
                           matrix_of(group_sums).rows_in(block.rows));
     });
-    sum_gradients(layout, grad, matrix_of(hidden), ffn.row_weights.data(), w2_grad, b2_grad,
-                  ffn.dtype);
+    if (!saved) sum_second_layer(hidden);
   }
   sum_gradients(layout, matrix_of(z_grad), x, nullptr, w1_grad, b1_grad, ffn.dtype);
   if (wants_x())
