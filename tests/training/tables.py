@@ -7,7 +7,7 @@ import polars as pl
 
 from fusemoe_kernels.training import Recipe
 
-TINY = Recipe(width=16, hidden=16, num_queries=2, folds=2, epochs=1)
+TINY = Recipe(width=16, hidden=16, num_queries=2, folds=2, epochs=1, pretraining=0.2)
 MODALITIES = {"vitals": ["pulse"], "labs": ["lactate"], "patient": ["age"]}
 ADMISSION = datetime.datetime(2020, 1, 1)
 
