@@ -66,8 +66,9 @@ class _Encode(torch.autograd.Function):
         dropout_p: float,
         *weights: Any,
     ) -> Tensor:
-        inputs = value, times, mask, seed, *weights
-        out, *intermediates = encode("native", *inputs, queries, heads, dropout_p)
+        inputs: tuple[Any, ...] = value, times, mask, seed, *weights
+        options: tuple[Any, ...] = queries, heads, dropout_p
+        out, *intermediates = encode("native", *inputs, *options)
         save(ctx, "native", *intermediates, *inputs)
         ctx.heads, ctx.dropout_p = heads, dropout_p
         return out
@@ -75,9 +76,8 @@ class _Encode(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         for_value, *_ = ctx.needs_input_grad
-        value_grad, *weight_grads = encode_backward(
-            "native", grad, *saved(ctx), ctx.heads, ctx.dropout_p, for_value
-        )
+        options: tuple[Any, ...] = ctx.heads, ctx.dropout_p, for_value
+        value_grad, *weight_grads = encode_backward("native", grad, *saved(ctx), *options)
         return for_each_input(ctx, [value_grad, *[None] * 6, *weight_grads])
 
 

@@ -55,15 +55,17 @@ class _Mix(torch.autograd.Function):
         x: Tensor,
         *parameters: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        mixed, normed = operators.mix(backend, x, *parameters, seed, eps, dropout_p)
-        save(ctx, backend, mixed, x, *parameters, seed)
-        ctx.eps, ctx.dropout_p = eps, dropout_p
+        inputs: tuple[Any, ...] = x, *parameters, seed
+        options: tuple[Any, ...] = eps, dropout_p
+        mixed, normed = operators.mix(backend, *inputs, *options)
+        save(ctx, backend, mixed, *inputs)
+        ctx.options = options
         return mixed, normed
 
     @staticmethod
     def backward(ctx: Any, mixed_grad: Tensor, normed_grad: Tensor) -> tuple[Tensor | None, ...]:
         grads = operators.mix_backward(
-            ctx.backend, mixed_grad, normed_grad, *saved(ctx), ctx.eps, ctx.dropout_p
+            ctx.backend, mixed_grad, normed_grad, *saved(ctx), *ctx.options
         )
         return for_each_input(ctx, [None, None, None, None, *grads])
 
