@@ -22,6 +22,7 @@ except ImportError:  # availability.py tells the user; here nothing is plain
 
 
 MOST_SIGNATURES = 4096  # in each table
+_UNSEEN = object()
 
 
 def remember(table: dict[Any, Any], key: object, value: object) -> None:
@@ -31,26 +32,27 @@ def remember(table: dict[Any, Any], key: object, value: object) -> None:
     table[key] = value
 
 
-def once_per_signature[Check: Callable[..., None]](check: Check) -> Check:
-    """Skip `check` for arguments like some that it has passed.
+def once_per_signature[Check: Callable[..., Any]](check: Check) -> Check:
+    """Skip `check` for arguments like some that it has passed, and return what it did then.
 
     It may depend only on its positional arguments, and of a tensor only on the shape, the dtype
     and the device. A tensor whose storage was freed has no signature, and is refused every time.
     """
-    passed: dict[bytes, None] = {}
+    passed: dict[bytes, Any] = {}
     bind = inspect.signature(check).bind
 
     @functools.wraps(check)
-    def remembering(*arguments: Any) -> None:
+    def remembering(*arguments: Any) -> Any:
         if is_compiling():
-            check(*arguments)
-        elif (key := signature(arguments)) is None:
-            check(*arguments)
+            return check(*arguments)
+        if (key := signature(arguments)) is None:
+            result = check(*arguments)
             for name, value in bind(*arguments).arguments.items():
                 check_storage(name, value)
-        elif key not in passed:
-            check(*arguments)
-            remember(passed, key, None)
+        elif (result := passed.get(key, _UNSEEN)) is _UNSEEN:
+            result = check(*arguments)
+            remember(passed, key, result)
+        return result
 
     return cast(Check, remembering)
 

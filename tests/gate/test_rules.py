@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -26,6 +27,15 @@ def test_a_choice_worked_out_on_paper(target, normalize, total):
     assert found.indices.tolist() == [5, 3]
     assert found.weights.tolist() == pytest.approx([2.5 * 0.5 / total, 2.5 * 0.6 / total])
     assert torch.equal(found.logits, scores.logit())
+
+
+@on_targets(MAIN_TARGETS + REFERENCE)
+def test_numpy_scalars_mean_what_python_numbers_do(target):
+    logits = torch.randn(5, 6, device=target.device)
+    rule = {"k": 2, "scale": 1.1, "expert_groups": 3, "top_groups": 2}
+    scalars = {name: np.array(x, "f4" if name == "scale" else "i1")[()] for name, x in rule.items()}
+    found, expected = fk.topk_select(logits, **scalars), fk.topk_select(logits, **rule)
+    assert all(map(torch.equal, found, expected))
 
 
 @each_weighting

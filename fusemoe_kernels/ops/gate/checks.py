@@ -10,6 +10,8 @@ from fusemoe_kernels.ops.gate.gating import (
     SCORES,
     UNNORMALIZED,
     Gating,
+    Rule,
+    renormalizes,
 )
 from fusemoe_kernels.runtime.checks import (
     INTEGERS,
@@ -20,17 +22,25 @@ from fusemoe_kernels.runtime.checks import (
     check_same,
     check_same_device,
     check_tensor,
+    to_python,
 )
 from fusemoe_kernels.runtime.plain import once_per_signature
 
-Extras = tuple[Tensor | None, Tensor | None, Tensor | None]  # noise, token_mask and selection_bias
-Options = tuple[int, str | None, str, float, int, int | None]  # `check_rule`'s, from k on
+# The arguments of `check_rule` from k on: k, normalize, score, scale, expert_groups and top_groups.
+Options = tuple[int, str | None, str, float, int, int | None]
 
 
 @once_per_signature
 def check_gate(
-    x: Tensor, centroids: Tensor, kind: str, temperature: float, extras: Extras, options: Options
-) -> None:
+    x: Tensor,
+    centroids: Tensor,
+    kind: str,
+    temperature: float,
+    noise: Tensor | None,
+    token_mask: Tensor | None,
+    selection_bias: Tensor | None,
+    options: Options,
+) -> Rule:
     grouped = isinstance(centroids, Tensor) and centroids.ndim == 3
     check_tensor("x", x, "G, ..., D" if grouped else "..., D")
     check_tensor("centroids", centroids, "G, E, D" if grouped else "E, D")
@@ -42,13 +52,23 @@ def check_gate(
     check_int("the width of centroids", centroids.shape[-1], 0, MAX_WIDTH)
     check_choice("kind", kind, GATES)
     check_positive("temperature", temperature)
-    _check_selection("x", x, centroids.shape[-2], extras, options)
+    rule = check_rule(centroids.shape[-2], *options)
+    _check_beside("x", x, centroids.shape[-2], noise, token_mask, selection_bias)
+    return rule
 
 
 @once_per_signature
-def check_select(logits: Tensor, extras: Extras, options: Options) -> None:
+def check_select(
+    logits: Tensor,
+    noise: Tensor | None,
+    token_mask: Tensor | None,
+    selection_bias: Tensor | None,
+    options: Options,
+) -> Rule:
     _check_logits("logits", logits)
-    _check_selection("logits", logits, logits.shape[-1], extras, options)
+    rule = check_rule(logits.shape[-1], *options)
+    _check_beside("logits", logits, logits.shape[-1], noise, token_mask, selection_bias)
+    return rule
 
 
 def _check_logits(name: str, logits: Tensor) -> None:
@@ -64,8 +84,10 @@ def check_rule(
     scale: float,
     expert_groups: int,
     top_groups: int | None,
-) -> None:
-    """The options of the choice, which layers also check when they are made."""
+) -> Rule:
+    """The options of the choice, as the kernels take them. Layers check theirs when made."""
+    k, scale = to_python(k), to_python(scale)
+    expert_groups, top_groups = to_python(expert_groups), to_python(top_groups)
     check_int("k", k, 1, experts)
     check_choice("score", score, SCORES)
     check_choice("normalize", normalize, (None, "topk", *UNNORMALIZED.values()))
@@ -89,14 +111,21 @@ def check_rule(
                 f"k must be at most the {admitted} experts in top_groups = {top_groups} groups, "
                 f"got {k}"
             )
+    if top_groups is None or top_groups == expert_groups:
+        expert_groups = top_groups = 1
+    sigmoid, renormalize = bool(score == "sigmoid"), bool(renormalizes(normalize, k))
+    return Rule(k, sigmoid, renormalize, float(scale), expert_groups, top_groups)
 
 
-def _check_selection(
-    name: str, tokens: Tensor, experts: int, extras: Extras, options: Options
+def _check_beside(
+    name: str,
+    tokens: Tensor,
+    experts: int,
+    noise: Tensor | None,
+    token_mask: Tensor | None,
+    bias: Tensor | None,
 ) -> None:
-    """What both gates take. `tokens` is the argument `name`, with a row for each token."""
-    check_rule(experts, *options)
-    noise, token_mask, bias = extras
+    """The optional tensors fit `tokens`, the argument `name`, which has a row for each token."""
     if bias is not None:
         per_router = isinstance(bias, Tensor) and bias.ndim == 2 and tokens.ndim > 1
         check_tensor("selection_bias", bias, "G, E" if per_router else "E")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusemoe_kernels.ops.gate import operators, reference
 from fusemoe_kernels.ops.gate.checks import check_balance, check_gate, check_select
-from fusemoe_kernels.ops.gate.gating import LOSSES, Gating, Rule, renormalizes
+from fusemoe_kernels.ops.gate.gating import LOSSES, Gating, Rule
 from fusemoe_kernels.ops.gate.operators import CV2, GATE
 from fusemoe_kernels.runtime.autograd import apply, save, saved
 from fusemoe_kernels.runtime.backend import choose_backend
@@ -64,26 +64,25 @@ def topk_gate(
     Returns:
         The choices. Weights and logits are differentiable in `x`, `centroids` and `noise`.
     """
-    k, temperature, scale = to_python(k), to_python(temperature), to_python(scale)
-    expert_groups, top_groups = to_python(expert_groups), to_python(top_groups)
+    temperature = to_python(temperature)
     options = k, normalize, score, scale, expert_groups, top_groups
-    check_gate(x, centroids, kind, temperature, (noise, token_mask, selection_bias), options)
+    rule = check_gate(x, centroids, kind, temperature, noise, token_mask, selection_bias, options)
     backend = choose_backend(GATE, x, centroids, noise, selection_bias)
     if backend == "reference":
         return reference.topk_gate(
             x,
             centroids,
-            k,
+            rule.k,
             kind=kind,
             temperature=temperature,
             noise=noise,
             normalize=normalize,
             token_mask=token_mask,
             score=score,
-            scale=scale,
+            scale=rule.scale,
             selection_bias=selection_bias,
-            expert_groups=expert_groups,
-            top_groups=top_groups,
+            expert_groups=rule.expert_groups,
+            top_groups=rule.top_groups,
         )
     outputs = apply(
         _Gate,
@@ -95,7 +94,7 @@ def topk_gate(
         None if selection_bias is None else selection_bias.detach().float(),
         str(kind),
         float(temperature),
-        _rule(*options),
+        rule,
     )
     return _shaped_like(x, outputs)
 
@@ -144,23 +143,21 @@ def topk_select(
     Returns:
         The choices. Weights and logits are differentiable in `logits` and `noise`.
     """
-    k, scale = to_python(k), to_python(scale)
-    expert_groups, top_groups = to_python(expert_groups), to_python(top_groups)
     options = k, normalize, score, scale, expert_groups, top_groups
-    check_select(logits, (noise, token_mask, selection_bias), options)
+    rule = check_select(logits, noise, token_mask, selection_bias, options)
     backend = choose_backend(GATE, logits, noise, selection_bias)
     if backend == "reference":
         return reference.topk_select(
             logits,
-            k,
+            rule.k,
             noise=noise,
             normalize=normalize,
             token_mask=token_mask,
             score=score,
-            scale=scale,
+            scale=rule.scale,
             selection_bias=selection_bias,
-            expert_groups=expert_groups,
-            top_groups=top_groups,
+            expert_groups=rule.expert_groups,
+            top_groups=rule.top_groups,
         )
     outputs = apply(
         _Select,
@@ -169,7 +166,7 @@ def topk_select(
         None if noise is None else _with_rank(noise, 2),
         None if token_mask is None else token_mask.bool().reshape(-1),
         None if selection_bias is None else selection_bias.detach().float(),
-        _rule(*options),
+        rule,
     )
     return _shaped_like(logits, outputs)
 
@@ -239,15 +236,6 @@ def balance_loss(
     )
 
 
-def _rule(
-    k: int, normalize: str | None, score: str, scale: float, groups: int, top_groups: int | None
-) -> Rule:
-    if top_groups is None or top_groups == groups:
-        groups = top_groups = 1
-    sigmoid, renormalize = bool(score == "sigmoid"), bool(renormalizes(normalize, k))
-    return Rule(k, sigmoid, renormalize, float(scale), groups, top_groups)
-
-
 def _with_rank(tokens: Tensor, rank: int) -> Tensor:
     """[..., n] as [T, n], or [G, ..., n] as [G, T, n]."""
     if tokens.ndim == rank:
@@ -269,8 +257,16 @@ def _logits_grad(
     weights_grad: Tensor | None,
     logits_grad: Tensor | None,
 ) -> Tensor:
+    rule: Rule = ctx.rule
     return operators.select_backward(
-        ctx.backend, *gating, noise, weights_grad, logits_grad, *ctx.weighting
+        ctx.backend,
+        *gating,
+        noise,
+        weights_grad,
+        logits_grad,
+        rule.sigmoid,
+        rule.renormalize,
+        rule.scale,
     )
 
 
@@ -298,17 +294,18 @@ class _Gate(torch.autograd.Function):
         )
         save(ctx, backend, x, centroids, *outputs, noise)
         ctx.kind, ctx.temperature, ctx.masked = kind, temperature, token_mask is not None
-        ctx.weighting = rule.sigmoid, rule.renormalize, rule.scale
+        ctx.rule = rule
         ctx.set_materialize_grads(False)
         return outputs
 
     @staticmethod
     def backward(
-        ctx: Any, weights_grad: Tensor | None, _: Any, logits_grad: Tensor | None
+        ctx: Any, weights_grad: Tensor | None, indices_grad: None, logits_grad: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         x, centroids, weights, indices, logits, noise = saved(ctx)
         _, wants_x, wants_centroids, wants_noise, *_ = ctx.needs_input_grad
         x_grad = centroids_grad = noise_grad = None
+        rule: Rule = ctx.rule
         if wants_x or wants_centroids:
             x_grad, centroids_grad = operators.gate_backward(
                 ctx.backend,
@@ -322,7 +319,9 @@ class _Gate(torch.autograd.Function):
                 logits_grad,
                 ctx.kind,
                 ctx.temperature,
-                *ctx.weighting,
+                rule.sigmoid,
+                rule.renormalize,
+                rule.scale,
                 ctx.masked,
                 wants_x,
                 wants_centroids,
@@ -353,13 +352,13 @@ class _Select(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         outputs = operators.select_forward(backend, given, noise, token_mask, selection_bias, *rule)
         save(ctx, backend, *outputs, noise)
-        ctx.dtype, ctx.weighting = given.dtype, (rule.sigmoid, rule.renormalize, rule.scale)
+        ctx.dtype, ctx.rule = given.dtype, rule
         ctx.set_materialize_grads(False)
         return outputs
 
     @staticmethod
     def backward(
-        ctx: Any, weights_grad: Tensor | None, _: Any, logits_grad: Tensor | None
+        ctx: Any, weights_grad: Tensor | None, indices_grad: None, logits_grad: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         weights, indices, logits, noise = saved(ctx)
         _, wants_given, wants_noise, *_ = ctx.needs_input_grad
