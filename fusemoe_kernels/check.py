@@ -191,7 +191,7 @@ def _gate(normal: Callable[..., Tensor]) -> Iterator[Probe]:
         "x": normal(NUM_TOKENS, WIDTH, scale=0.3),
         "centroids": normal(NUM_EXPERTS, WIDTH, scale=0.3),
     }
-    quick = {"laplace": (F32, BF16), "laplace_l1": (F32,), "gaussian": (F16,), "softmax": (BF16,)}
+    quick = {"laplace": (F32, BF16), "laplace_l1": (F32,), "gaussian": (F16,), "softmax": ()}
     for kind, dtypes in quick.items():
         yield Probe(f"topk_gate, {kind}", fk.topk_gate, inputs | {"k": TOP_K, "kind": kind}, dtypes)
     wide = {"x": normal(5, 2100, scale=0.1), "centroids": normal(40, 2100, scale=0.1), "k": TOP_K}
@@ -199,7 +199,8 @@ def _gate(normal: Callable[..., Tensor]) -> Iterator[Probe]:
     yield Probe("topk_gate, many dot products", fk.topk_gate, wide | {"kind": "softmax"}, ())
     rule = {"k": TOP_K, "score": "sigmoid", "scale": 2.5, "expert_groups": 2, "top_groups": 1}
     bias = {"selection_bias": normal(NUM_EXPERTS, scale=0.05).detach()}
-    yield Probe("topk_gate, sigmoid, bias, groups", fk.topk_gate, inputs | rule | bias, (F32,))
+    deepseek = inputs | rule | bias | {"kind": "softmax"}
+    yield Probe("topk_gate, sigmoid, bias, groups", fk.topk_gate, deepseek, (BF16,))
 
     def balance(logits: Tensor) -> Tensor:
         return fk.balance_loss(fk.topk_select(logits, TOP_K))
