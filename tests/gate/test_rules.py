@@ -160,3 +160,18 @@ def test_the_reference_of_sigmoid_scores_passes_gradcheck_twice(normalize):
 
     assert torch.autograd.gradcheck(weights, logits)
     assert torch.autograd.gradgradcheck(weights, logits, fast_mode=True)
+
+
+@pytest.mark.slow
+def test_every_option_exports():
+    from tests.export.exporting import Exported
+
+    class Router(torch.nn.Module):
+        def forward(self, logits, bias):
+            rule = {"score": "sigmoid", "scale": 2.5, "expert_groups": 3, "top_groups": 2}
+            return tuple(fk.topk_select(logits, 3, selection_bias=bias, **rule))
+
+    bias = 0.1 * torch.randn(12)
+    exported = Exported(Router(), (torch.randn(5, 12), bias), ({0: torch.export.Dim("T")}, None))
+    exported.assert_matches(3 * torch.randn(40, 12), bias)
+    exported.assert_matches(torch.randint(-2, 2, (9, 12)).float(), torch.zeros(12))  # ties
