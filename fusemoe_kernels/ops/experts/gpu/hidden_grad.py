@@ -7,11 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusemoe_kernels.ops.experts.gpu.activations import (
-    Activation,
-    activate,
-    dropout_factors,
-)
+from fusemoe_kernels.ops.experts.gpu.activations import Activation, activate, dropout_factors
 from fusemoe_kernels.ops.experts.gpu.bias_grad import output_bias_terms
 from fusemoe_kernels.ops.experts.gpu.groups import (
     Groups,
@@ -65,10 +61,9 @@ def hidden_grad(
     at_once = 32 * 32 * tiling.warps  # the elements of a step's tile: 32 for each thread
     bias_columns = tile_size(out, 16, at_once // tiling.height)
     bias_slices = 0 if inputs.b2 is None else min(blocks, ceil_div(out, bias_columns))
+    terms = blocks + bias_slices
     parts = Gradients(
-        weights=None
-        if grads.weights is None
-        else groups.new_rows(blocks + bias_slices, torch.float32),
+        weights=None if grads.weights is None else groups.new_rows(terms, torch.float32),
         b1=groups.new_parts(grads.b1, tiling.height),
         b2=groups.new_parts(grads.b2, tiling.height),
     )
@@ -138,13 +133,13 @@ def _hidden_grad_kernel(
     SPLITS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     HALVES: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    BIAS_SLICES: tl.constexpr,
+    BLOCKS: tl.constexpr,  # of BU units
+    BIAS_SLICES: tl.constexpr,  # how many of those blocks also take a slice of b2
     BM: tl.constexpr,
     BU: tl.constexpr,
-    BI: tl.constexpr,
+    BI: tl.constexpr,  # a product's terms at a step
     BR: tl.constexpr,
-    BC: tl.constexpr,
+    BC: tl.constexpr,  # b2's columns at a step
 ) -> None:
     """A program takes BM rows and BU hidden units.
 
