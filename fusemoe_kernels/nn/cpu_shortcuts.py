@@ -2,8 +2,8 @@
 
 Each function returns None if its kernel does not apply. The layer then calls its submodules, as it
 does on every other device, so a change to either layer's arithmetic must be made in the kernel too,
-or make the function return None. Each kernel saves a tenth to a fifth of a small model's training
-step.
+or make the function return None. Each kernel saves up to a fifth of a small model's training step,
+depending on the processor.
 """
 
 from torch import Tensor, nn

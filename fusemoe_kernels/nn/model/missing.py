@@ -99,7 +99,7 @@ class MissingModalities(SavesNames):
         return filled, aux_loss
 
     def fill_tokens(self, x: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
-        """`forward` without its checks, for tokens that are all finite, as `FuseMoE`'s are.
+        """`forward` for checked tokens that are all finite, as `FuseMoE`'s are.
 
         Args:
             x: The tokens [M, Lq, B, width].
@@ -108,6 +108,7 @@ class MissingModalities(SavesNames):
         if self.training and self.dropout > 0:
             present = self._drop(present)
         (embeddings,), (modalities, _, batch, width) = members(self, "embeddings"), x.shape
+        check_features("embeddings", embeddings, width)  # refuses a freed storage too
         stand_ins = embeddings.view(modalities, 1, 1, width).to(x.dtype)
         weights = present.view(modalities, 1, batch, 1).to(x.dtype)
         # Exact for weights of 0 and 1, and on a CPU twice as fast as `where`.
