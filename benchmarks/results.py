@@ -105,7 +105,9 @@ def markdown(lines):
     header = list(lines[0])
     cells = [header, ["---"] * len(header), *(list(line.values()) for line in lines)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
+    return "\n".join(
+        "| " + " | ".join(map(str.ljust, row, widths, strict=True)) + " |" for row in cells
+    )
 
 
 def cells(race):

@@ -97,7 +97,7 @@ class Blueprint(NamedTuple):
     approximate: str | None  # the setting of an nn.GELU
 
     @classmethod
-    def of(cls, expert: nn.Module, hidden_act: str, names: tuple[str, str, str]) -> "Blueprint":
+    def of(cls, expert: nn.Module, hidden_act: str, names: tuple[str, str, str]) -> Blueprint:
         children = expert._modules
         required = {names[0]: nn.Linear, names[2]: nn.Linear, "dropout": nn.Dropout}
         classes = tuple(required.get(name, type(child)) for name, child in children.items())

@@ -35,7 +35,7 @@ class Table:
         )
         cells = list(zip(*rows, strict=False)) or [()] * len(header)
         self.texts = [cells[place] for place in places]  # the columns as they were written
-        self.columns = list(map(self._parse, self.texts, parsers.values()))
+        self.columns = list(map(self._parse, self.texts, parsers.values(), strict=True))
 
     def error(self, row: int, complaint: str) -> ValueError:
         """An error about one row of `columns`."""
@@ -71,6 +71,6 @@ def _is_row(cells: list[str], parsers: dict[int, Callable[[str], Any]]) -> bool:
     try:
         for place, parse in parsers.items():
             parse(cells[place])
-    except (IndexError, ValueError):
+    except IndexError, ValueError:
         return False
     return all(cells[place] for place in parsers)

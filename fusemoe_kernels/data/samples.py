@@ -122,7 +122,7 @@ class Samples:
         self.modalities, self.count = dict(modalities), count
 
     @classmethod
-    def from_records(cls, records: Sequence[Record]) -> "Samples":
+    def from_records(cls, records: Sequence[Record]) -> Samples:
         """Store records, without ever padding them to the longest.
 
         Args:
@@ -140,7 +140,7 @@ class Samples:
         return cls(modalities, count)
 
     @classmethod
-    def from_batch(cls, inputs: Mapping[str, Sequence[Tensor]]) -> "Samples":
+    def from_batch(cls, inputs: Mapping[str, Sequence[Tensor]]) -> Samples:
         """Store a batch, on its device. Steps with no observation are left out.
 
         Args:
@@ -242,7 +242,7 @@ class Samples:
         parts = _bounded_parts(self.lengths.numpy()[numbers], size or len(numbers), max_steps)
         return [torch.from_numpy(numbers[part]) for part in parts]
 
-    def select(self, rows: Rows) -> "Samples":
+    def select(self, rows: Rows) -> Samples:
         """Some of the samples, sharing these steps. `Scaler.fit` then sees only what they see.
 
         Args:
@@ -258,7 +258,7 @@ class Samples:
             )
         return Samples(chosen, len(numbers))
 
-    def only(self, names: Iterable[str]) -> "Samples":
+    def only(self, names: Iterable[str]) -> Samples:
         """Some of the modalities, sharing these steps.
 
         Args:
@@ -269,7 +269,7 @@ class Samples:
             raise ValueError(f"names must be among {list(self.modalities)}, got {unknown}")
         return Samples({name: self.modalities[name] for name in names}, self.count)
 
-    def to(self, device: torch.device | str) -> "Samples":
+    def to(self, device: torch.device | str) -> Samples:
         """The same samples, whose batches are on another device.
 
         Args:
@@ -281,7 +281,7 @@ class Samples:
         }
         return Samples(moved, self.count)
 
-    def map(self, function: Callable[[Batch], Batch]) -> "Samples":
+    def map(self, function: Callable[[Batch], Batch]) -> Samples:
         """Transform the values and masks once, which saves doing it for every batch.
 
         Args:

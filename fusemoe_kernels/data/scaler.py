@@ -51,7 +51,7 @@ class Scaler:
         self._state = {name: dict(tables) for name, tables in state.items()}
 
     @classmethod
-    def fit(cls, inputs: Mapping[str, Sequence[Tensor]] | Samples) -> "Scaler":
+    def fit(cls, inputs: Mapping[str, Sequence[Tensor]] | Samples) -> Scaler:
         """Fit to the observed cells of the training data.
 
         Args:

@@ -116,7 +116,7 @@ class Schema:
         return {"format": FORMAT, **dataclasses.asdict(self)}
 
     @classmethod
-    def from_dict(cls, state: Mapping[str, Any]) -> "Schema":
+    def from_dict(cls, state: Mapping[str, Any]) -> Schema:
         """Rebuild a schema.
 
         Args:

@@ -59,7 +59,7 @@ class _Transfer:
     in_flight: Any = None  # the collective's handle, its output and its input
 
     @functools.cached_property
-    def way_back(self) -> "_Transfer":
+    def way_back(self) -> _Transfer:
         return _Transfer(self.sent, self.received, self.mesh)
 
 

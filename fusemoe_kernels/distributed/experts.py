@@ -29,7 +29,7 @@ from fusemoe_kernels.runtime.autograd import autocast_dtype
 from fusemoe_kernels.runtime.backend import exporting
 from fusemoe_kernels.runtime.checks import check_same
 
-live_pools: "weakref.WeakSet[ShardedExperts]" = weakref.WeakSet()
+live_pools: weakref.WeakSet[ShardedExperts] = weakref.WeakSet()
 
 
 class ShardedExperts(Experts):

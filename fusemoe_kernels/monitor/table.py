@@ -20,7 +20,7 @@ class Table:
     rows: list[dict[str, Any]]
     signed: bool = False
 
-    def where(self, **wanted: Any) -> "Table":
+    def where(self, **wanted: Any) -> Table:
         """Select rows, as in `table.where(modality="notes")`.
 
         Args:

@@ -25,7 +25,7 @@ def _dispatcher_probe() -> Callable[[], bool]:
         keys = torch._C.DispatchKey
         usual = torch._C.DispatchKeySet(keys.BackendSelect).add(keys.ADInplaceOrView).raw_repr()
         active_keys().raw_repr(), profiling()
-    except (AttributeError, TypeError):
+    except AttributeError, TypeError:
         return lambda: False
     return lambda: active_keys().raw_repr() | usual == usual and not profiling()
 
@@ -88,7 +88,7 @@ def write_counts(tensors: Sequence[Tensor]) -> list[int] | None:
     """Numbers that each in-place write changes, or None. Inference tensors have none."""
     try:
         return list(map(_version, tensors))
-    except (AttributeError, RuntimeError):
+    except AttributeError, RuntimeError:
         return None
 
 

@@ -42,7 +42,7 @@ class Recording(NamedTuple):
 
 
 class _Current(threading.local):
-    recorder: "Recorder | None" = None
+    recorder: Recorder | None = None
 
 
 current = _Current()

@@ -143,7 +143,7 @@ def _specialise(
         *_, bind = kernel.device_caches[device]
         bound, specialisation, options = bind(*arguments, **constants)
         return (bind, switches, *specialisation, *options.items()), bound.values()
-    except (AttributeError, TypeError, ValueError):  # the JIT reports those that are ours
+    except AttributeError, TypeError, ValueError:  # the JIT reports those that are ours
         return None, ()
 
 

@@ -71,7 +71,9 @@ def comparison_table(rows: Sequence[dict[str, Any]], score: str) -> str:
         lines.append([printable(row["model"]).replace("|", "\\|"), *scores, *costs])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    return "\n".join(
+        f"| {' | '.join(map(str.ljust, line, widths, strict=True))} |" for line in lines
+    )
 
 
 def _contenders(trainer: Trainer, problem: Problem, fit: Fit) -> Iterator[Contender]:

@@ -45,7 +45,7 @@ def class_values(task: Task) -> np.ndarray:
     names = np.array(task.classes)
     try:
         numbers = names.astype(np.int64)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return names
     return numbers if (numbers.astype(str) == names).all() else names
 

@@ -122,7 +122,7 @@ class Predictor:
         save_state(path, state)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "Predictor":
+    def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Predictor:
         """Read a run's `weights.pt`. No code in the file is run.
 
         Args:
@@ -145,7 +145,7 @@ class Predictor:
         return predictor
 
     @classmethod
-    def _from_state(cls, state: Any) -> "Predictor":
+    def _from_state(cls, state: Any) -> Predictor:
         keys = {"recipe", "scaler", "members"}
         if not (isinstance(state, dict) and keys <= set(state) and state["members"]):
             raise ValueError("it does not hold a recipe, a scaler and models")

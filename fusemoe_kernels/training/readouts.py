@@ -34,7 +34,7 @@ class Readouts:
     @classmethod
     def cross_fit(
         cls, samples: Samples, targets: Tensor, folds: Sequence[Tensor]
-    ) -> tuple["Readouts", Samples]:
+    ) -> tuple[Readouts, Samples]:
         """Fit to the training samples, and narrow each of them without the labels of its fold.
 
         Args:

@@ -18,7 +18,9 @@ from fusemoe_kernels.training.recipe import Recipe
 ALIGNMENT = 16  # elements, so that each parameter starts on a cache line as a fresh tensor would
 GRAPH_WARMUP_STEPS = 3
 
-_copy_all = optional("_foreach_copy_") or (lambda *lists: list(map(Tensor.copy_, *lists)))
+_copy_all = optional("_foreach_copy_") or (
+    lambda *lists: list(map(Tensor.copy_, *lists, strict=True))
+)
 
 
 Loss = Callable[[Tensor, Tensor], Tensor]

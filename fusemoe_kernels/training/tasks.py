@@ -37,7 +37,7 @@ class Task:
         kind: str = "binary",
         names: Sequence[str] = ("label",),
         classes: Sequence[str] = (),
-    ) -> "Task":
+    ) -> Task:
         """The task of these training labels."""
         task = cls(kind, tuple(names), tuple(classes))
         for name, column in zip(names, labels.T, strict=True):

@@ -52,6 +52,16 @@ def test_a_layer_that_is_the_whole_model_becomes_its_stand_in(kind):
     assert [n for n, _ in layer.named_parameters()] == [n for n, _ in make(kind).named_parameters()]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_annotations_may_name_what_only_a_type_checker_imports(kind, monkeypatch):
+    def annotated(x: ImportedForTypeCheckers):  # noqa: F821
+        pass
+
+    layer = original(kind)
+    monkeypatch.setattr(type(layer).forward, "__annotate__", annotated.__annotate__)
+    assert "" in accelerate(layer).swapped
+
+
 @pytest.mark.parametrize(
     "hidden_act", slow_except(original_fusemoe.ACTIVATIONS, "gelu_new", "gelu_10")
 )

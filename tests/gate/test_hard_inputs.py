@@ -86,7 +86,7 @@ def test_nan_under_the_mask_changes_nothing(target, kind, k):
         return *gating, *torch.autograd.grad(gating[::2], leaves, grads)
 
     found = run(math.nan)
-    assert all(map(torch.equal, found, run(0.0)))
+    assert all(map(torch.equal, found, run(0.0), strict=True))
     weights, indices, logits, x_grad, _, noise_grad = found
     assert (indices[~real] == -1).all()
     assert not any(values[~real].any() for values in (weights, logits, x_grad, noise_grad))
@@ -145,7 +145,7 @@ def test_autocast_rounds_nothing(target):
     inputs = gate_inputs(6, 8, 3, target.device)
     with torch.autocast(target.device, torch.bfloat16):
         found = fk.topk_gate(**inputs, k=2, kind="softmax")
-    assert all(map(torch.equal, found, fk.topk_gate(**inputs, k=2, kind="softmax")))
+    assert all(map(torch.equal, found, fk.topk_gate(**inputs, k=2, kind="softmax"), strict=True))
 
 
 @pytest.mark.gpu

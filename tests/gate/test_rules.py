@@ -35,7 +35,7 @@ def test_numpy_scalars_mean_what_python_numbers_do(target):
     rule = {"k": 2, "scale": 1.1, "expert_groups": 3, "top_groups": 2}
     scalars = {name: np.array(x, "f4" if name == "scale" else "i1")[()] for name, x in rule.items()}
     found, expected = fk.topk_select(logits, **scalars), fk.topk_select(logits, **rule)
-    assert all(map(torch.equal, found, expected))
+    assert all(map(torch.equal, found, expected, strict=True))
 
 
 @each_weighting

@@ -230,7 +230,7 @@ def test_a_token_gets_the_same_bits_alone_and_on_any_number_of_threads(target, s
         return *gating, *torch.autograd.grad(gating.weights[:, 0].sum(), list(inputs.values()))
 
     one, three = run(1), run(3)
-    assert all(map(torch.equal, one, three))
+    assert all(map(torch.equal, one, three, strict=True))
     alone = fk.topk_gate(inputs["x"][5:6], inputs["centroids"], 3)
     assert all(torch.equal(a, b[5:6]) for a, b in zip(alone, one[:3], strict=True))
 

@@ -24,7 +24,7 @@ _parent = None  # in a job, its end of the pipe to the scheduler
 
 class Job(NamedTuple):
     name: str
-    function: Callable[..., "Outcome"]
+    function: Callable[..., Outcome]
     arguments: tuple = ()
     alone: bool = False  # no other job may hold memory meanwhile
 

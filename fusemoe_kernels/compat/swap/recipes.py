@@ -1,6 +1,5 @@
 """For each original class: how to read its settings, and which calls to probe it with."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from torch import nn
 from fusemoe_kernels.compat import fusemoe, mtan, tutorial
 from fusemoe_kernels.compat.swap import differences, trials, vocabulary
 from fusemoe_kernels.compat.swap.report import LeftAlone
+from fusemoe_kernels.compat.swap.source import signature_of
 from fusemoe_kernels.compat.swap.vocabulary import Vocabulary
 
 _HIDDEN_ACTS = {
@@ -48,7 +48,7 @@ class Recipe(NamedTuple):
 
 
 def _attention(module: Any) -> nn.Module:
-    dropout = inspect.signature(module.forward).parameters["dropout"].default
+    dropout = signature_of(module.forward).parameters["dropout"].default
     family = mtan if dropout is None else fusemoe
     if len(module.linears) != 3:
         raise ValueError(f"it has {len(module.linears)} linears")

@@ -7,6 +7,7 @@ them in the bytecode of `forward` and of all that it names, so it needs no sourc
 import builtins
 import dis
 import inspect
+from annotationlib import Format
 from collections.abc import Iterator
 from numbers import Real
 from types import CodeType, FunctionType, ModuleType
@@ -22,6 +23,11 @@ from fusemoe_kernels.compat.swap.vocabulary import Vocabulary
 
 _LIBRARIES = ("builtins", "math", "numpy", "torch", "typing")
 _FORBIDDEN = ("breakpoint", "eval", "exec", "getattr", "hasattr", "open", "print", "random", "vars")
+
+
+def signature_of(function: Any) -> inspect.Signature:
+    """Annotations stay unevaluated, since they may name what only a type checker imports."""
+    return inspect.signature(function, annotation_format=Format.STRING)
 
 
 def check_source(module: nn.Module, stand_in: nn.Module, vocabulary: Vocabulary) -> None:

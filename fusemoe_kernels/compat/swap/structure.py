@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fusemoe_kernels.compat.routers import ROUTER_WEIGHTS
 from fusemoe_kernels.compat.swap.report import LeftAlone
+from fusemoe_kernels.compat.swap.source import signature_of
 
 CALL_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _CALLED_WHEN_HOOKED = ("experts", "attn", "time_embeddings")
@@ -52,7 +53,7 @@ def _check_methods(module: nn.Module, stand_in: nn.Module) -> None:
         inherited = inspect.isfunction(method) and name not in _REPLACEABLE_METHODS
         if inherited and getattr(type(module), name) is not method:
             raise LeftAlone(f"its class overrides {name}")
-    own, expected = (inspect.signature(type(m).forward) for m in (module, stand_in))
+    own, expected = (signature_of(type(m).forward) for m in (module, stand_in))
     own_defaults, defaults = (
         [(p.name, p.default) if p.default is not p.empty else p.kind for p in s.parameters.values()]
         for s in (own, expected)

@@ -1,7 +1,6 @@
 """The calls on which an original and its stand-in must agree."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from fusemoe_kernels.compat import mtan
 from fusemoe_kernels.compat.experts import FUSED_ACTIVATIONS, flat_list
 from fusemoe_kernels.compat.swap.differences import NOISE_STAYS, NOISE_STOPS
 from fusemoe_kernels.compat.swap.modes import InPlaceOfZeros, marked_as_dropped
+from fusemoe_kernels.compat.swap.source import signature_of
 
 Draw = Callable[..., Tensor]  # draw(*shape): random numbers that leave torch's generator alone
 
@@ -98,7 +98,7 @@ def mixture(old: Any, new: Any, draw: Draw) -> Iterator[Trial]:
         return Trial(what, training, inputs, old_call, {new_call: []}, may_raise)
 
     yield trial("with its balance loss", True, loss_coef=1.0)
-    if "modalities" in inspect.signature(old.forward).parameters:
+    if "modalities" in signature_of(old.forward).parameters:
         yield trial("with modalities", True, modalities=IgnoredModalities())
     in_eval = trial("with default arguments", False)
     as_built = functools.partial(call, new)  # which a user who has mended the noise agrees with

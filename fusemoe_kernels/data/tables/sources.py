@@ -48,7 +48,7 @@ class Chunk:
             got = "nothing" if cell in (None, "") else f"{cell!r:.60}"
             raise ValueError(f"{self.where(row, column)}: expected {expected}, got {got}{cure}")
 
-    def filter(self, kept: pl.Series) -> "Chunk":
+    def filter(self, kept: pl.Series) -> Chunk:
         """Only the rows that are `kept`."""
         if kept.all():
             return self

@@ -23,7 +23,7 @@ from fusemoe_kernels.runtime.backend import exporting
 from fusemoe_kernels.runtime.private import optional, transforming
 
 # In the order of their making, which all ranks share.
-_live_gates: "weakref.WeakValueDictionary[int, RunningBuffers]" = weakref.WeakValueDictionary()
+_live_gates: weakref.WeakValueDictionary[int, RunningBuffers] = weakref.WeakValueDictionary()
 _serial_numbers = itertools.count()
 
 
@@ -87,7 +87,7 @@ class RunningBuffers(nn.Module):
         on_step(_update_after_step)
         on_wrap(_follow_ddp)
 
-    def _join(self, layer: "GatedLayer") -> None:
+    def _join(self, layer: GatedLayer) -> None:
         self._layers.append(weakref.ref(layer))
 
     def _companions(self) -> list[Tensor]:

@@ -23,7 +23,7 @@ class DeferredGradient(Tensor):
     factors: tuple[Tensor, Tensor]
     value: Tensor | None = None  # once computed; it may have been written to since
 
-    def __new__(cls, grad: Tensor, rows: Tensor, dtype: torch.dtype) -> "DeferredGradient":
+    def __new__(cls, grad: Tensor, rows: Tensor, dtype: torch.dtype) -> DeferredGradient:
         shape = grad.shape[1], rows.shape[1]
         deferred = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=grad.device)
         deferred.factors = grad.contiguous(), rows.contiguous()

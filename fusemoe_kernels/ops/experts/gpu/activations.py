@@ -29,7 +29,7 @@ class Activation(NamedTuple):
     scale: float = 1.0
 
     @classmethod
-    def of(cls, name: str, seed: Tensor | None, dropout_p: float) -> "Activation":
+    def of(cls, name: str, seed: Tensor | None, dropout_p: float) -> Activation:
         if name not in ACTIVATIONS:
             raise ValueError(f"unknown activation {name!r}: the GPU kernels have {[*ACTIVATIONS]}")
         return cls(*ACTIVATIONS[name][:2], seed, keep_threshold(dropout_p), keep_scale(dropout_p))

@@ -34,7 +34,7 @@ class Groups(NamedTuple):
     @classmethod
     def of(
         cls, counts: Tensor, offsets: Tensor, choices: Tensor, k: int, dtype: torch.dtype
-    ) -> "Groups":
+    ) -> Groups:
         rows, experts = choices.shape[0], counts.shape[0]
         constants = {
             "E": experts,
