@@ -111,16 +111,16 @@ def test_min_share_moves_the_tokens_that_lose_least():
 
 
 @hypothesis.settings(max_examples=150)
-@hypothesis.given(st.integers(0, 60), st.integers(1, 7), st.floats(0, 1), st.data())
-def test_min_share_holds_however_skewed_the_gate(count, experts, fraction, data):
+@hypothesis.given(st.integers(0, 60), st.integers(1, 7), st.integers(0, 1000), st.data())
+def test_min_share_holds_however_skewed_the_gate(count, experts, permille, data):
     torch.manual_seed(data.draw(st.integers(0, 99)))
-    k, share = data.draw(st.integers(1, experts)), fraction / experts
+    k, share = data.draw(st.integers(1, experts)), permille / (1000 * experts)
     logits = torch.randn(2, count, experts) + 3 * torch.randn(2, 1, experts)
     masks = torch.rand(2, count) < 0.8
     before = fk.topk_select(logits, k, token_mask=masks).indices
     for old, new, mask in zip(before, with_min_share(before, logits, share), masks, strict=True):
         real = int(mask.sum())
-        quota = min(math.ceil(share * real - 1e-6), real // experts)
+        quota = min(math.ceil(permille * real / (1000 * experts)), real // experts)
         assert new[mask].flatten().bincount(minlength=experts).min() >= quota
         assert all(len(set(row)) == k for row in new[mask].tolist())
         assert (new[~mask] == -1).all()
