@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.version import Version
+
 from benchmarks import catalog, results
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -25,7 +27,7 @@ def devices():
     """Those on which the newest release was timed, with that release's races only."""
     rows = {path: results.load(path) for path in sorted(results.FOLDER.glob("*/*.csv"))}
     releases = {row["release"] for some in rows.values() for row in some}
-    newest = max(releases, key=lambda release: [int(part) for part in release.split(".")])
+    newest = max(releases, key=Version)
 
     def races_in(folder, pattern):
         found = [row for path in sorted(folder.glob(pattern)) for row in rows[path]]
