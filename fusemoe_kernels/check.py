@@ -169,9 +169,9 @@ def with_constant_denominators(
 
 def _embedding(normal: Callable[..., Tensor]) -> Iterator[Probe]:
     times = {"times": normal(3, 45).detach().float(), "query_times": normal(1, 9).detach().float()}
-    waves = {"frequencies": normal(16).float(), "phases": normal(16).float(), "counts": True}
+    sinusoids = {"frequencies": normal(16).float(), "phases": normal(16).float(), "counts": True}
     series = {"value": normal(3, 45, 5).detach(), "mask": normal(3, 45, 5) > 0.5}
-    yield Probe("time embedding", embed_series, times | waves | series, (F32,))
+    yield Probe("time embedding", embed_series, times | sinusoids | series, (F32,))
 
 
 def _encoder(normal: Callable[..., Tensor]) -> Iterator[Probe]:
