@@ -86,7 +86,8 @@ def test_opacus_is_refused_but_for_the_head():
     import opacus
 
     for case in CASES.values():
-        with pytest.raises(NotImplementedError, match=r"Opacus cannot .* Freeze it"):
+        # Opacus itself refuses a gate with a selection bias, which is a buffer.
+        with pytest.raises(NotImplementedError, match=r"Opacus cannot .* Freeze it|has buffers"):
             opacus.GradSampleModule(case.build(), strict=False)(*case.inputs())
     with pytest.raises(NotImplementedError, match="in MultiTimeAttention"):
         opacus.GradSampleModule(fk.nn.MultiTimeAttention(3, 4))(*stays()["vitals"])

@@ -252,7 +252,7 @@ class ExpertList(nn.ModuleList):
             check_same("output shape", f"expert {e}", output.shape[1:], "expert 0", shape)
         y = torch.cat(outputs)
         y = y.reshape(y.shape[0], math.prod(shape))
-        mixed = combine(F.pad(y, (0, 0, 0, unused)) if unused else y, weights, plan)
+        mixed = combine(F.pad(y, (0, 0, 0, unused)) if capacity is None else y, weights, plan)
         return mixed.view(x.shape[0], *shape)
 
 
